@@ -1,0 +1,1 @@
+"""Save and load PyTorch FX graphs: exact, safe and fast."""

@@ -1,0 +1,1 @@
+"""Objects to tables and back: one file for each kind, with its encoder beside its decoder."""

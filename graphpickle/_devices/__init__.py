@@ -1,0 +1,1 @@
+"""Moving a saved program to another device."""

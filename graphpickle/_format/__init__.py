@@ -1,0 +1,1 @@
+"""The bytes and tables of a payload. Nothing here imports torch."""

@@ -1,0 +1,119 @@
+"""The stable name of a function, class or operator: a public one wherever the same object has one."""
+
+import functools
+import importlib
+import sys
+import types
+from typing import Any, NamedTuple
+
+import torch
+
+from graphpickle._torch.operators import OPERATOR_TYPES, operator_name
+
+OPERATORS = "torch.ops"
+
+# Where public aliases are looked for, the preferred namespace first.
+_PUBLIC_MODULES = (
+    "builtins",
+    "operator",
+    "math",
+    "typing",
+    "collections",
+    "torch",
+    "torch.nn.functional",
+    "torch.linalg",
+    "torch.fft",
+    "torch.special",
+    "torch.sparse",
+    "torch.nested",
+    "torch.nn",
+    "torch.fx",
+    "torch.export",
+    "torch.return_types",
+)
+
+
+class Name(NamedTuple):
+    """Where an object is found: a module to import, and a dotted path inside it."""
+
+    module: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+
+def name_of(target: Any) -> Name | None:
+    """The name under which another process finds this very object, or None if there is none."""
+    if isinstance(target, OPERATOR_TYPES):
+        return Name(OPERATORS, operator_name(target))
+    alias = _public_aliases().get(id(target))
+    if alias is not None:
+        return alias[0]
+    return _defined_name(target)
+
+
+def stable_name(target: Any) -> str:
+    """A dotted name for any node target. A string is its own name; what has no importable name is described."""
+    return target if isinstance(target, str) else str(name_of(target) or described_name(target))
+
+
+def described_name(target: Any) -> Name:
+    """What an object calls itself, whether or not it can be found there."""
+    described = target if isinstance(getattr(target, "__qualname__", None), str) else type(target)
+    return Name(str(getattr(described, "__module__", None) or "builtins"), described.__qualname__)
+
+
+def look_up(namespace: object, path: str) -> Any | None:
+    """Follow a dotted path. It never passes through a module, which would lead to whatever that one imports."""
+    found = namespace
+    for part in path.split("."):
+        # vars() rather than getattr(), because a module's __getattr__ may import.
+        found = vars(found).get(part) if isinstance(found, types.ModuleType) else getattr(found, part, None)
+        if found is None or isinstance(found, types.ModuleType):
+            return None
+    return found
+
+
+def _defined_name(target: Any) -> Name | None:
+    if target is type(None):
+        return Name("types", "NoneType")
+    own_name = getattr(target, "__name__", None)
+    if isinstance(own_name, str) and getattr(torch.Tensor, own_name, None) is target:
+        return Name("torch", f"Tensor.{own_name}")
+    described = described_name(target)
+    module = sys.modules.get(described.module)
+    if module is None:
+        return None
+    for path in (described.path, own_name):
+        if not isinstance(path, str):
+            continue
+        found = look_up(module, path)
+        if found is target or (isinstance(found, types.MethodType) and found == target):
+            return Name(described.module, path)
+    # A decorator may have left the object under a name other than its own.
+    if own_name == "<lambda>":
+        return None
+    return next((Name(described.module, key) for key, value in list(vars(module).items()) if value is target), None)
+
+
+@functools.cache
+def _public_aliases() -> dict[int, tuple[Name, object]]:
+    """By id(): the best public name of each object, and the object, which keeps its id from being reused."""
+    ranked: dict[int, tuple[tuple[bool, bool, int, str], Name, object]] = {}
+    for order, module in enumerate(_PUBLIC_MODULES):
+        for key, value in list(vars(importlib.import_module(module)).items()):
+            if callable(value) and not key.startswith("__") and _belongs_to(value, module):
+                rank = (key.startswith("_"), key != getattr(value, "__name__", None), order, key)
+                if id(value) not in ranked or rank < ranked[id(value)][0]:
+                    ranked[id(value)] = (rank, Name(module, key), value)
+    return {identity: (name, value) for identity, (_, name, value) in ranked.items()}
+
+
+def _belongs_to(value: Any, module: str) -> bool:
+    """False for what a namespace merely imports, and for a replacement that someone patched into it."""
+    if isinstance(value, types.FunctionType):
+        home = value.__globals__.get("__name__")
+    else:
+        home = getattr(value, "__module__", None)
+    return isinstance(home, str) and home.partition(".")[0].lstrip("_") == module.partition(".")[0]

@@ -1,0 +1,1 @@
+"""A cache of graphs, exported programs and compiled functions."""

@@ -1,0 +1,70 @@
+"""The settings of a save, and the limits of a load."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from graphpickle.errors import LimitError, UsageError
+
+Progress = Callable[[int, int], object]
+"""Called with the bytes of tensor data handled so far, and their total."""
+
+TENSOR_MODES = ("real", "fake", "external")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to save. The first three fields mean what they mean in torch's own GraphPickler."""
+
+    ops_filter: Callable[[str], bool] | None = None
+    node_metadata_key_filter: Callable[[str], bool] | None = None
+    ignore_raw_node: bool = False
+    tensors: str = "real"
+    compress_weights: bool = True
+    compression_level: int = 3
+
+    def __post_init__(self) -> None:
+        tensors = str(self.tensors).strip().lower()
+        if tensors not in TENSOR_MODES:
+            raise UsageError(f"tensors={self.tensors!r} is not known. Use one of {', '.join(map(repr, TENSOR_MODES))}.")
+        object.__setattr__(self, "tensors", tensors)
+        if type(self.compression_level) is not int or not -100 <= self.compression_level <= 22:
+            raise UsageError(f"compression_level={self.compression_level!r} is no zstd level. Use -100 to 22.")
+        for name in ("ops_filter", "node_metadata_key_filter"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise UsageError(f"{name}={getattr(self, name)!r} cannot be called. Pass a function of a name, or None.")
+        for name in ("ignore_raw_node", "compress_weights"):
+            if getattr(self, name) not in (True, False):
+                raise UsageError(f"{name}={getattr(self, name)!r} is not a boolean. Pass True or False.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The most that a payload may ask of a load."""
+
+    max_decompressed_bytes: int = 2 << 30
+    max_nodes: int = 10_000_000
+    max_values: int = 100_000_000
+    max_depth: int = 100
+    max_expression_size: int = 100_000
+    max_exponent: int = 256
+    max_tensor_bytes: int = 4 << 40
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) is not int or value < 0:
+                raise UsageError(f"{name}={value!r} is not a limit. Pass a whole number of zero or more.")
+
+    def enforce(self, limit: str, needed: int) -> None:
+        """Raise LimitError if `needed` is over the field named `limit`."""
+        if needed > getattr(self, limit):
+            raise LimitError(limit, getattr(self, limit), needed)
+
+
+def as_limits(limits: Limits | Mapping[str, int] | None) -> Limits:
+    """What `limits=` accepts, as Limits."""
+    if isinstance(limits, Limits):
+        return limits
+    known = [field.name for field in dataclasses.fields(Limits)]
+    if limits is None or (isinstance(limits, Mapping) and set(limits) <= set(known)):
+        return Limits(**(limits or {}))
+    raise UsageError(f"limits={limits!r} is not understood. Pass Limits(...) or a dict with keys among {known}.")

@@ -1,0 +1,43 @@
+"""Device and sweep switches of the test suite."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.devices import has_device
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def device_name(text):
+    return text.strip().lower()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        type=device_name,
+        choices=["cpu", "cuda", "npu"],
+        help="fail if this device is absent",
+    )
+    parser.addoption("--sweep", action="store_true", help="also run the long sweeps")
+
+
+def pytest_configure(config):
+    for kind in config.getoption("--require"):
+        if not has_device(kind):
+            raise pytest.UsageError(f"--require {kind}: this machine has no {kind.upper()} device")
+
+
+def pytest_collection_modifyitems(config, items):
+    absent = [kind for kind in ("cuda", "npu") if not has_device(kind)]
+    for item in items:
+        for kind in absent:
+            if item.get_closest_marker(kind):
+                item.add_marker(pytest.mark.skip(reason=f"no {kind.upper()} device on this machine"))
+        if item.get_closest_marker("sweep") and not config.getoption("--sweep"):
+            item.add_marker(pytest.mark.skip(reason="long sweep; pass --sweep"))
