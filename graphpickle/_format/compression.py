@@ -1,0 +1,121 @@
+"""Lossless compression of frames and of chunks of tensor data."""
+
+import struct
+import threading
+
+import numpy as np
+import zstandard
+
+from graphpickle.errors import InvalidPayloadError
+
+RAW, ZSTD, PLANES_16, PLANES_32 = range(4)
+
+_FLOAT_CODECS = {
+    "bfloat16": PLANES_16,
+    "float16": PLANES_16,
+    "complex32": PLANES_16,
+    "float32": PLANES_32,
+    "complex64": PLANES_32,
+}
+_PLANE_LENGTHS = struct.Struct("<III")
+_SAMPLE = 8192
+_WORTHWHILE = 0.97  # a smaller gain is not worth decoding
+
+# Exponents repeat no strings, so searching for matches only costs time: these settings leave the entropy coder.
+_ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, chain_log=6, search_log=1, min_match=7
+)
+
+
+class _Contexts(threading.local):
+    """zstd contexts cost more to make than a small frame does, and cannot be shared between threads."""
+
+    def __init__(self) -> None:
+        self.entropy = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY)
+        self.general = zstandard.ZstdCompressor(level=1)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_contexts = _Contexts()
+
+
+def compress_frame(data: bytes, level: int) -> bytes:
+    return zstandard.ZstdCompressor(level=level).compress(data)
+
+
+def decompress(stored: memoryview, length: int) -> bytes:
+    """Exactly `length` bytes, whatever the zstd frame claims."""
+    try:
+        if zstandard.frame_content_size(stored) == length:
+            return _contexts.decompressor.decompress(stored, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise InvalidPayloadError(f"compressed data does not decode ({error})") from None
+    raise InvalidPayloadError("compressed data is not of its declared length")
+
+
+def encode_chunk(raw: memoryview, dtype: str) -> tuple[int, list[bytes | memoryview]]:
+    """The codec that suits the chunk, and the parts to store."""
+    codec = _FLOAT_CODECS.get(dtype, ZSTD) if len(raw) % 4 == 0 else ZSTD
+    parts = [_contexts.general.compress(raw)] if codec == ZSTD else _encode_planes(raw, codec)
+    return (codec, parts) if sum(map(len, parts)) < len(raw) * _WORTHWHILE else (RAW, [raw])  # type: ignore[return-value]
+
+
+def decode_chunk(codec: int, stored: memoryview, out: memoryview) -> None:
+    if codec == ZSTD:
+        out[:] = decompress(stored, len(out))
+    elif codec in (PLANES_16, PLANES_32) and len(out) % 4 == 0:
+        _decode_planes(stored, codec, out)
+    else:
+        raise InvalidPayloadError(f"a chunk of tensor data has the unknown codec {codec}")
+
+
+def _encode_planes(raw: memoryview, codec: int) -> list[bytes | memoryview]:
+    """Split floats into the exponent, the sign with seven bits of mantissa, and what remains."""
+    if codec == PLANES_16:
+        high, low = np.frombuffer(raw, "<u2"), np.empty(0, "<u2")
+    else:
+        words = np.frombuffer(raw, "<u4")
+        high, low = (words >> 16).astype("<u2"), words.astype("<u2")
+    exponents = (high >> 7).astype(np.uint8)
+    rest = high.astype(np.uint8)
+    rest += rest  # the sign goes where the mantissa's shift makes room
+    rest |= high > 0x7FFF
+    planes = [_encode_plane(plane.data.cast("B") if plane.size else memoryview(b"")) for plane in (exponents, rest, low)]
+    return [_PLANE_LENGTHS.pack(*map(len, planes)), *planes]
+
+
+def _encode_plane(plane: memoryview) -> bytes | memoryview:
+    # Trained mantissas are noise, but those of weights widened from 16 bits are zeros. A sample tells which.
+    middle = len(plane) // 2
+    sample = plane[middle : middle + _SAMPLE]
+    if len(_contexts.entropy.compress(sample)) >= len(sample) * _WORTHWHILE:
+        return plane
+    compressed = _contexts.entropy.compress(plane)
+    return compressed if len(compressed) < len(plane) else plane
+
+
+def _decode_planes(stored: memoryview, codec: int, out: memoryview) -> None:
+    count = len(out) // (2 if codec == PLANES_16 else 4)
+    sizes = (count, count, 0 if codec == PLANES_16 else 2 * count)
+    lengths = _PLANE_LENGTHS.unpack_from(stored)
+    start = _PLANE_LENGTHS.size
+    if start + sum(lengths) != len(stored):
+        raise InvalidPayloadError("the planes of a chunk of tensor data do not fill it")
+    planes = []
+    for length, size in zip(lengths, sizes, strict=True):
+        plane = stored[start : start + length]
+        planes.append(np.frombuffer(plane if length == size else decompress(plane, size), np.uint8))
+        start += length
+    exponents, rest, low = planes
+    rotated = exponents.astype("<u2")
+    rotated <<= 8
+    rotated |= rest
+    high = np.frombuffer(out, "<u2") if codec == PLANES_16 else np.empty_like(rotated)
+    np.right_shift(rotated, 1, out=high)
+    rotated <<= 15
+    high |= rotated
+    if codec == PLANES_32:
+        words = np.frombuffer(out, "<u4")
+        words[:] = high
+        words <<= 16
+        words |= low.view("<u2")

@@ -1,0 +1,78 @@
+"""Paths, and writing a file so that no fault leaves half of it."""
+
+import contextlib
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from graphpickle.errors import FileError, MissingFileError, UsageError
+
+PathLike = str | bytes | os.PathLike
+
+_REMEDIES = {
+    errno.ENOENT: "Check the path, and that its folder exists.",
+    errno.ENOSPC: "Free some space and try again.",
+    errno.EISDIR: "Name a file, not a folder.",
+    errno.EACCES: "Check the permissions of the file and its folder.",
+}
+
+
+def clean_path(path: PathLike) -> Path:
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise UsageError(f"{text!r} is not a path. Name a file.")
+    return Path(os.path.expanduser(text))
+
+
+@contextlib.contextmanager
+def file_errors(action: str, name: object) -> Iterator[None]:
+    """Turn the operating system's errors into ours."""
+    try:
+        yield
+    except FileError:
+        raise
+    except OSError as error:
+        remedy = _REMEDIES.get(error.errno or 0, "Check the file and try again.")
+        kind = MissingFileError if error.errno == errno.ENOENT else FileError
+        ours = kind(f"cannot {action} {str(name)!r}: {error.strerror or error}. {remedy}")
+        ours.errno = error.errno
+        raise ours from error
+
+
+@contextlib.contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that replaces `path` whole, and durably, once the block ends without an error."""
+    named = clean_path(path)
+    with file_errors("write", named):
+        if named.exists() and not named.is_file():  # a pipe or a device must not be replaced; a folder fails here
+            with open(named, "wb") as file:
+                yield file
+            return
+        target = Path(os.path.realpath(named))  # a link keeps pointing at the new content
+        temporary = target.with_name(f".gpk-{secrets.token_hex(8)}.tmp")
+        try:
+            with open(temporary, "xb") as file:
+                if target.exists():  # a private file stays private
+                    os.chmod(temporary, stat.S_IMODE(target.stat().st_mode))
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
+        except BaseException:
+            temporary.unlink(missing_ok=True)
+            raise
+        _sync_folder(target.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    # The file is already in place, and some file systems cannot sync a folder.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,156 @@
+"""The plain tables that stand for a saved object. docs/format.md describes each one."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+Operand = int | str | None
+"""A string or None stands for itself; n >= 0 is values[n]; n < 0 is tensor ~n."""
+
+Entry = tuple[Any, ...]
+"""A tag, then its operands."""
+
+Extent = int
+"""A size, stride, offset or byte count: n >= 0 stands for itself; n < 0 is symbolic_numbers[~n]."""
+
+# Bits of Layout.flags.
+REQUIRES_GRAD, NOT_LEAF, PARAMETER, CONJUGATE, NEGATIVE = 1, 2, 4, 8, 16
+
+# Values of StorageKind.source.
+DATA, FAKE, EXTERNAL, META = "data", "fake", "external", "meta"
+
+NODE_OPS = ("placeholder", "get_attr", "call_function", "call_method", "call_module", "output")
+
+
+class Layout(NamedTuple):
+    """How a tensor views its storage."""
+
+    dtype: str
+    shape: tuple[Extent, ...]
+    stride: tuple[Extent, ...]
+    offset: Extent
+    flags: int
+
+
+class StorageKind(NamedTuple):
+    source: str
+    device: str
+    nbytes: Extent
+    dtype: str  # of the first tensor that views it; it only guides compression
+
+
+class SymbolicNumber(NamedTuple):
+    kind: str  # "int", "float" or "bool"
+    expression: int
+    hint: int | float | bool | None
+
+
+class Call(NamedTuple):
+    """What the nodes that differ only in name and inputs have in common."""
+
+    op: str
+    target: Operand  # None on a placeholder: the node's name
+    args: int
+    kwargs: int
+    annotation: Operand
+    arity: int  # distinct input nodes, which ("input", k) entries stand for
+    stars: int  # 1 for *args, 2 for **kwargs
+    wrapped: bool  # by torch.fx.wrap, which shows in the generated code
+    public_form: int | None  # a graph to inline where torch lacks the private target
+
+
+class ModuleMetadata(NamedTuple):
+    module: int
+    keys: tuple[str, ...]
+    operands: tuple[Operand, ...]
+    has_shape_env: bool
+
+
+@dataclasses.dataclass
+class Graph:
+    names: list[str]
+    calls: list[int]
+    inputs: list[int]  # for each node in turn, how many nodes back each of its inputs lies
+    codegen: int | None
+
+
+@dataclasses.dataclass
+class NodeMetadata:
+    """The `meta` of one graph's nodes."""
+
+    key_sets: list[tuple[str, ...]]
+    node_key_sets: list[int]
+    columns: dict[str, list[int]]  # by key: an operand for each node that has the key
+
+
+@dataclasses.dataclass
+class Tables:
+    """Everything in a payload but tensor data. Metadata appends to the tables that the structure began."""
+
+    root: Operand = None
+    values: list[Entry] = dataclasses.field(default_factory=list)
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    graphs: list[Graph] = dataclasses.field(default_factory=list)
+
+    layouts: list[Layout] = dataclasses.field(default_factory=list)
+    storage_kinds: list[StorageKind] = dataclasses.field(default_factory=list)
+    storages: list[int] = dataclasses.field(default_factory=list)
+    tensor_layouts: list[int] = dataclasses.field(default_factory=list)
+    tensor_storages: list[int] = dataclasses.field(default_factory=list)
+    tensor_bases: list[int] = dataclasses.field(default_factory=list)  # how many tensors back; 0 for none
+
+    expressions: list[Entry] = dataclasses.field(default_factory=list)
+    symbolic_numbers: list[SymbolicNumber] = dataclasses.field(default_factory=list)
+    facts: list[Entry] = dataclasses.field(default_factory=list)
+    settings: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # of the fake mode and ShapeEnv
+
+    externals: list[tuple[str, Operand]] | None = None  # state_dict keys; None unless saved as "external"
+    needs_fake_values: bool = False  # an exported program cannot run without meta["val"]
+
+    node_metadata: list[NodeMetadata] = dataclasses.field(default_factory=list)
+    module_metadata: list[ModuleMetadata] = dataclasses.field(default_factory=list)
+    structure_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def end_structure(self) -> None:
+        """Whatever is appended from now on belongs to the metadata frame."""
+        self.structure_lengths = {name: len(getattr(self, name)) for name in (*ROW_TABLES, *COLUMN_TABLES)}
+
+    def structure_values(self) -> list[Entry]:
+        return self.values[: self.structure_lengths["values"]]
+
+    def constant(self, operand: Operand) -> Any:
+        """The plain value behind an operand, if it is one; otherwise NotImplemented."""
+        if type(operand) is not int:
+            return operand
+        return self.values[operand][1] if self.tag(operand) == "const" else NotImplemented
+
+    def tag(self, operand: Operand) -> str | None:
+        """The tag of the entry behind an operand; "tensor" for a tensor; None for a string or None."""
+        if type(operand) is not int:
+            return None
+        return "tensor" if operand < 0 else self.values[operand][0]
+
+    def items(self, operand: Operand) -> Entry:
+        """The operands of the entry behind an operand."""
+        return self.values[operand][1:] if type(operand) is int and operand >= 0 else ()
+
+    def nodes(self, graph: Graph) -> Iterator[tuple[str, Call, list[int]]]:
+        """Each node's name, its call, and the positions of its inputs."""
+        start = 0
+        for position, (name, index) in enumerate(zip(graph.names, graph.calls, strict=True)):
+            call = self.calls[index]
+            yield name, call, [position - back for back in graph.inputs[start : start + call.arity]]
+            start += call.arity
+
+
+# The tables that both frames append to, each with the type of its rows.
+ROW_TABLES: dict[str, Any] = {
+    "values": None,
+    "layouts": Layout,
+    "storage_kinds": StorageKind,
+    "expressions": None,
+    "symbolic_numbers": SymbolicNumber,
+    "facts": None,
+    "settings": None,
+}
+COLUMN_TABLES = ("storages", "tensor_layouts", "tensor_storages", "tensor_bases")

@@ -1,0 +1,144 @@
+"""Storages to chunks of tensor data and back."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import xxhash
+
+from graphpickle._format import compression
+from graphpickle._format.container import Container, EncodedChunk, StoredChunk, padding
+from graphpickle._format.tables import DATA, Tables
+from graphpickle.errors import DamagedPayloadError, InvalidPayloadError
+from graphpickle.options import Progress
+
+CHUNK_BYTES = 1 << 20
+SMALL_BYTES = 1 << 15  # smaller storages share chunks
+_BATCH_BYTES = 4 << 20  # the work handed to a thread at once
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Chunk(NamedTuple):
+    """Part of one large storage, or several whole small ones, each padded to the alignment."""
+
+    pieces: list[tuple[int, int, int]]  # storage, start within it, length
+    length: int
+    dtype: str | None  # None where small storages share the chunk
+
+
+def plan_chunks(tables: Tables) -> Iterator[Chunk]:
+    """The chunks follow from the storages' sizes alone, so the payload need not say where a storage lies."""
+    boundary = tables.structure_lengths["storages"]
+    for storages in (range(boundary), range(boundary, len(tables.storages))):
+        shared: list[tuple[int, int, int]] = []
+        filled = 0
+        for storage in storages:
+            source, _, nbytes, dtype = tables.storage_kinds[tables.storages[storage]]
+            if source != DATA or not nbytes:
+                continue
+            if nbytes >= SMALL_BYTES:
+                for start in range(0, nbytes, CHUNK_BYTES):
+                    length = min(CHUNK_BYTES, nbytes - start)
+                    yield Chunk([(storage, start, length)], length, dtype)
+                continue
+            if filled + nbytes > CHUNK_BYTES:
+                yield Chunk(shared, filled, None)
+                shared, filled = [], 0
+            shared.append((storage, 0, nbytes))
+            filled += nbytes + padding(nbytes)
+        if shared:
+            yield Chunk(shared, filled, None)
+
+
+def encode_chunks(
+    tables: Tables, read: Callable[[int, int, int], memoryview], compress: bool, threads: int, progress: Progress | None
+) -> Iterator[EncodedChunk]:
+    """`read(storage, start, length)` gives the bytes."""
+
+    def encode(chunk: Chunk) -> EncodedChunk:
+        if chunk.dtype:
+            raw = read(*chunk.pieces[0])
+        else:
+            raw = memoryview(b"".join([part for p in chunk.pieces for part in (read(*p), bytes(padding(p[2])))]))
+        codec, parts = compression.encode_chunk(raw, chunk.dtype or "") if compress else (compression.RAW, [raw])
+        digest = xxhash.xxh3_64()
+        for part in parts:
+            digest.update(part)
+        return EncodedChunk(codec, parts, digest.intdigest())
+
+    chunks = list(plan_chunks(tables))
+    batches = batched(chunks, lambda chunk: chunk.length)
+    done, total = 0, sum(chunk.length for chunk in chunks)
+    for batch, encoded in zip(batches, in_order(lambda b: list(map(encode, b)), batches, threads), strict=True):
+        yield from encoded
+        done += sum(chunk.length for chunk in batch)
+        if progress:
+            progress(done, total)
+
+
+def locate_chunks(container: Container, tables: Tables, *, whole: bool) -> list[tuple[Chunk, StoredChunk]]:
+    """Pair the plan with the index, before any storage is allocated. Without metadata the plan is not `whole`."""
+    stored = container.chunks()
+    located = []
+    for chunk in plan_chunks(tables):
+        if len(located) == len(stored):
+            raise InvalidPayloadError("the storages declare more bytes than the payload can hold")
+        place = stored[len(located)]
+        if place.length > chunk.length or (place.codec == compression.RAW and place.length != chunk.length):
+            raise InvalidPayloadError("a storage's declared size is not that of its data")
+        located.append((chunk, place))
+    if whole and len(located) != len(stored):
+        raise InvalidPayloadError("there is tensor data that belongs to no storage")
+    return located
+
+
+def read_chunk(container: Container, place: StoredChunk, out: memoryview) -> None:
+    if place.codec == compression.RAW:
+        container.source.read_into(place.offset, out)
+        _check(container, place, out)
+    else:
+        compression.decode_chunk(place.codec, stored_chunk(container, place), out)
+
+
+def stored_chunk(container: Container, place: StoredChunk) -> memoryview:
+    stored = container.source.read(place.offset, place.length)
+    _check(container, place, stored)
+    return stored
+
+
+def _check(container: Container, place: StoredChunk, stored: memoryview) -> None:
+    gap = padding(place.length)
+    if xxhash.xxh3_64_intdigest(stored) != place.checksum or (
+        gap and any(container.source.read(place.offset + place.length, gap))
+    ):
+        raise DamagedPayloadError(f"the tensor data at byte {place.offset:,} fails its checksum")
+
+
+def batched(items: Iterable[T], length: Callable[[T], int], limit: int = _BATCH_BYTES) -> list[list[T]]:
+    batches: list[list[T]] = []
+    filled = limit
+    for item in items:
+        if filled + length(item) > limit:
+            batches.append([])
+            filled = 0
+        batches[-1].append(item)
+        filled += length(item)
+    return batches
+
+
+def in_order(work: Callable[[T], R], items: list[T], threads: int) -> Iterator[R]:
+    """Like Executor.map, but with few results waiting at once, so that a slow disk does not fill the memory."""
+    if threads < 2 or len(items) < 2:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads, "graphpickle") as pool:
+        waiting: collections.deque[Future[R]] = collections.deque()
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > threads + 1:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
