@@ -1,0 +1,120 @@
+"""What graphs, modules and other torch objects consist of, for comparing them. Keys are steps of a path."""
+
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.traceback import NodeSource
+from torch.nn.utils import parametrize
+from torch.utils._pytree import TreeSpec
+from torch.utils.hooks import RemovableHandle
+
+from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
+
+# Each table of hooks, and the tables that flag some of its entries by their ids.
+_HOOK_FLAGS = {
+    "_forward_pre_hooks": ("_forward_pre_hooks_with_kwargs",),
+    "_forward_hooks": ("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    "_backward_pre_hooks": (),
+    "_backward_hooks": (),
+    "_state_dict_pre_hooks": (),
+    "_state_dict_hooks": (),
+    "_load_state_dict_pre_hooks": (),
+    "_load_state_dict_post_hooks": (),
+}
+_STRUCTURE = frozenset(
+    {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_compiled_call_impl", "training"}
+).union(_HOOK_FLAGS, *_HOOK_FLAGS.values())
+
+
+def module_class(module: nn.Module) -> type:
+    """The class that the user chose, below those that torch or graphpickle make for a single instance."""
+    if isinstance(module, fx.GraphModule):
+        return next(cls for cls in type(module).__mro__ if not _is_scaffold(cls))
+    return parametrize.type_before_parametrizations(module)
+
+
+def _is_scaffold(cls: type) -> bool:
+    return (
+        cls is _LazyGraphModule
+        or cls.__qualname__.endswith("<locals>.GraphModuleImpl")
+        or cls.__module__.partition(".")[0] == "graphpickle"
+    )
+
+
+def children(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """What a module has registered, repeats and None included."""
+    return {"parameters": module._parameters, "buffers": module._buffers, "children": module._modules}
+
+
+def module_parts(module: nn.Module) -> dict[str, Any]:
+    """The flags and hooks that every module has."""
+    state = vars(module)
+    parts = {
+        ".training": module.training,
+        "._non_persistent_buffers_set": sorted(module._non_persistent_buffers_set & module._buffers.keys()),
+    }
+    for table, flags in _HOOK_FLAGS.items():
+        hooks = state.get(table, {})
+        parts[f".{table}"] = list(hooks.values())
+        for flag in flags:
+            parts[f".{flag}"] = [position for position, key in enumerate(hooks) if key in state.get(flag, ())]
+    if parametrize.is_parametrized(module):
+        properties = [name for name, value in vars(type(module)).items() if isinstance(value, property)]
+        parts[".__class__.properties"] = sorted(properties)
+    return parts
+
+
+def module_attributes(module: nn.Module) -> dict[str, Any]:
+    """The plain attributes of a module. A user's `__getstate__` decides which of them are state."""
+    get_state: Any = module_class(module).__getstate__  # type: ignore[attr-defined]
+    state = vars(module) if get_state.__module__.partition(".")[0] == "torch" else get_state(module)
+    if not isinstance(state, dict):
+        return {"__getstate__()": state}
+    left_out = _STRUCTURE
+    if isinstance(module, fx.GraphModule):
+        left_out |= DERIVED_MODULE_ATTRIBUTES
+        if hasattr(code_generator(module.graph), "pytree_info"):
+            left_out |= {"_in_spec", "_out_spec"}
+    return {name: value for name, value in state.items() if name not in left_out}
+
+
+def code_generator(graph: fx.Graph) -> object:
+    return graph._codegen
+
+
+def program_parts(program: torch.export.ExportedProgram) -> dict[str, Any]:
+    return {f".{name.removeprefix('_')}": value for name, value in vars(program).items()}
+
+
+def tree_spec_parts(spec: TreeSpec) -> dict[str, Any]:
+    return {".type": spec.type, ".context": spec.context, ".children()": list(spec.children())}
+
+
+def node_source_parts(source: NodeSource) -> dict[str, Any]:
+    """Everything but the graph's id, which is an address."""
+    return {f".{name}": getattr(source, name) for name in ("name", "target", "pass_name", "action", "from_node")}
+
+
+def script_object_parts(packed: Any) -> dict[str, Any]:
+    """An object that shows nothing of its state is given by its address, so it equals only itself."""
+    parts = {".qualified_name": packed._type().qualified_name()}
+    for method in ("__getstate__", "__obj_flatten__"):
+        if packed._has_method(method):
+            return {**parts, f".{method}()": packed._get_method(method)()}
+    return {**parts, ".address": hash(packed)}
+
+
+def hook_handle_parts(handle: RemovableHandle) -> dict[str, Any]:
+    """The hook that a handle would remove. Its id counts all the hooks of the process."""
+    return {".hook": (handle.hooks_dict_ref() or {}).get(handle.id)}
+
+
+def is_config_patch(cls: type) -> bool:
+    """Whether this is the context in which an exported module checks its inputs. Imports no Dynamo."""
+    return cls.__module__.startswith("torch._dynamo") and cls.__name__ == "DynamoConfigPatchProxy"
+
+
+def config_patch_parts(patch: Any) -> dict[str, Any]:
+    return {".changes": patch.changes}
