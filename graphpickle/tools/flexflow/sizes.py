@@ -1,0 +1,66 @@
+"""Nodes that give sizes instead of tensors. FlexFlow's fields cannot refer to them, so they are worked out here."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from graphpickle.tools.flexflow.lines import Line, Operand
+from graphpickle.tools.flexflow.shapes import Measured, Shape, Unknown, product
+
+_ARITHMETIC = (
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod, operator.pow),
+    *(operator.neg, math.sqrt, math.floor, math.ceil),
+)
+
+
+class Worked(NamedTuple):
+    """A value, and the steps by which the reader gets it from the node's first argument, if there are any."""
+
+    value: Any
+    steps: tuple[Line, ...] = ()
+
+
+def work_out(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Worked | None:
+    """None if the node gives a tensor."""
+    first, *rest = (*args, *kwargs.values()) or (None,)
+    if isinstance(first, torch.Tensor):
+        first = Operand("", Shape(tuple(map(int, first.shape)), True), first.dtype)
+    if isinstance(first, Operand):
+        return None if first.parts else _query(first, *(rest if target is getattr else (target, *rest)))
+    if target is operator.getitem and isinstance(first, (tuple, Shape)):
+        return _pick(first, *rest)
+    if target in _ARITHMETIC and all(isinstance(value, (int, float, Unknown, tuple, Shape)) for value in args):
+        if any(isinstance(value, Shape) for value in args):
+            return Worked(Shape())
+        known = not any(isinstance(value, Unknown) for value in args)
+        value = target(*args) if known else Unknown((target, *args))
+        divides = target is operator.floordiv and isinstance(args[1], int)
+        return Worked(value, (Line("SCALAR_FLOORDIV", fields=[float(args[1])]),) if divides else ())
+    return None
+
+
+def _query(tensor: Operand, query: Any, axis: Any = None, *_: Any) -> Worked | None:
+    shape = tensor.shape
+    if query in ("shape", "size", torch.ops.aten.sym_size.int):
+        read = Line("GETATTR", fields=["shape"])
+        if axis is None:
+            return Worked(shape.sizes if shape.ranked else shape, (read,))
+        picked = _pick(shape, axis)
+        return Worked(picked.value, (read, *picked.steps) if picked.steps else ())
+    if query in ("dim", "ndim"):
+        return Worked(shape.rank if shape.ranked else Unknown())
+    if query in ("numel", torch.numel):
+        return Worked(product(shape.sizes) if shape.ranked else Unknown())
+    if query in ("dtype", "device"):
+        return Worked(tensor.dtype if query == "dtype" else Unknown())
+    return None
+
+
+def _pick(sizes: tuple[Any, ...] | Shape, index: Any) -> Worked:
+    if isinstance(index, int):
+        size = sizes.size(index) if isinstance(sizes, Shape) else sizes[index]
+        return Worked(Measured(size) if type(size) is int else size, (Line("GETITEM", fields=[index]),))
+    literal = isinstance(index, slice) and not any(isinstance(bound, Unknown) for bound in (index.start, index.stop))
+    return Worked(sizes[index] if literal and isinstance(sizes, tuple) else Shape())
