@@ -45,7 +45,8 @@ def _is_scaffold(cls: type) -> bool:
 
 def children(module: nn.Module) -> dict[str, dict[str, Any]]:
     """What a module has registered, repeats and None included."""
-    return {"parameters": module._parameters, "buffers": module._buffers, "children": module._modules}
+    tables: dict[str, Any] = {"parameters": module._parameters, "buffers": module._buffers, "children": module._modules}
+    return {what: dict(table.items()) for what, table in tables.items()}  # A scripted module's are not dicts.
 
 
 def module_parts(module: nn.Module) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def module_parts(module: nn.Module) -> dict[str, Any]:
     state = vars(module)
     parts = {
         ".training": module.training,
-        "._non_persistent_buffers_set": sorted(module._non_persistent_buffers_set & module._buffers.keys()),
+        "._non_persistent_buffers_set": sorted(module._non_persistent_buffers_set.intersection(module._buffers.keys())),
     }
     for table, flags in _HOOK_FLAGS.items():
         hooks = state.get(table, {})

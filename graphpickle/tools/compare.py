@@ -26,7 +26,7 @@ Comparison = Callable[[Walk, Pair], Steps]
 _REPEATS_SHOWN = 10
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN = frozenset({type(None), bool, int, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme})
-_UNIQUE = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType, *OPERATOR_TYPES)
+_UNIQUE = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType)
 _SHARED_ANYWHERE = (torch.Tensor, nn.Module, fx.Graph, ExportedProgram)
 _SAME_AS: dict[type, type] = {immutable_list: list, immutable_dict: dict}
 
@@ -92,7 +92,7 @@ def _plainly_equal(a: object, b: object) -> bool:
 
 def _compare(walk: Walk, pair: Pair) -> Steps:
     place, a, b = pair = Pair(pair.place, plain_number(pair.a), plain_number(pair.b))
-    if place.in_metadata and _is_provenance(a, b):
+    if _are_operators(a, b) or (place.in_metadata and _is_provenance(a, b)):
         if a is not b and stable_name(a) != stable_name(b):
             yield unequal(place, a, b)
         return
@@ -107,6 +107,11 @@ def _compare(walk: Walk, pair: Pair) -> Steps:
         if isinstance(a, _SHARED_ANYWHERE) or (not place.by_value and _is_mutable(a) and _is_mutable(b)):
             yield from walk.sharing(pair)
         yield from _comparison_for(cls)(walk, pair)
+
+
+def _are_operators(a: object, b: object) -> bool:
+    """Export leaves copies of operators in metadata, so their names decide."""
+    return isinstance(a, OPERATOR_TYPES) and isinstance(b, OPERATOR_TYPES)
 
 
 def _is_provenance(a: object, b: object) -> bool:
@@ -141,6 +146,7 @@ _COMPARISONS: tuple[tuple[type | tuple[type, ...], Comparison], ...] = (
     ((float, complex), compare_values.compare_numbers),
     (types.FunctionType, compare_values.compare_functions),
     (torch.Tensor, compare_tensors.compare_tensors),
+    (torch.UntypedStorage, compare_tensors.compare_storages),
     (_SYMBOLIC, compare_symbols.compare_symbolic_numbers),
     (nn.Module, compare_graphs.compare_modules),
     (fx.Graph, compare_graphs.compare_graphs),

@@ -19,6 +19,10 @@ def compare_tensors(walk: Walk, pair: Pair) -> Steps:
         yield from _compare_elements(place, a, b)
 
 
+def compare_storages(walk: Walk, pair: Pair) -> Steps:
+    yield Pair(pair.place, *(torch.empty(0, dtype=torch.uint8, device=side.device).set_(side) for side in pair[1:]))
+
+
 def _compare_elements(place: Place, a: torch.Tensor, b: torch.Tensor) -> Steps:
     first, second = _words(a), _words(b)
     if first is None or second is None:

@@ -105,6 +105,16 @@ def test_a_program_exported_twice_is_the_same_and_gains_no_guard():
     assert env.guards == guards
 
 
+def test_a_program_decomposed_twice_is_the_same():
+    first, second = (exported().run_decompositions() for _ in range(2))
+    assert (
+        differences(
+            without_process_counters(first.graph_module, first), without_process_counters(second.graph_module, second)
+        )
+        == []
+    )
+
+
 def test_what_a_round_trip_changes_on_purpose_is_no_difference():
     gm = network()
     lazy = _LazyGraphModule(copy.deepcopy(gm), copy.deepcopy(gm.graph))
@@ -434,6 +444,7 @@ TENSOR_CHANGES = [
     (".q_per_channel_scales()", lambda: per_channel(1.0), lambda: per_channel(2.0)),
     (".unbind()[1]", lambda: nested(1.0, torch.strided), lambda: nested(2.0, torch.strided)),
     ("._values", lambda: nested(1.0, torch.jagged), lambda: nested(2.0, torch.jagged)),
+    (": 2 of 4", lambda: torch.ones(1).untyped_storage(), lambda: torch.zeros(1).untyped_storage()),
     (".codes", lambda: Scaled(torch.ones(2), 0.5), lambda: Scaled(torch.zeros(2), 0.5)),
     (".__tensor_flatten__()[1]", lambda: Scaled(torch.ones(2), 0.5), lambda: Scaled(torch.ones(2), 0.25)),
 ]
