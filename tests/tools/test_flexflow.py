@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import fx, nn
 from torch.fx.passes.shape_prop import ShapeProp
 
+import graphpickle
 from graphpickle.errors import ConversionError, GraphPickleWarning, UsageError
 from graphpickle.tools.flexflow import to_flexflow
 from tests.inputs.flexflow import models
@@ -70,6 +71,20 @@ def test_exported_programs(name):
     model, x = build().eval(), images(*shape)
     text = to_flexflow(torch.export.export(model, (x,)))
     assert_computes(text, model, x, called_layers(fx.symbolic_trace(model)))
+
+
+@pytest.mark.parametrize("fake", [False, True])
+@pytest.mark.parametrize("name", models.MODELS)
+def test_a_reloaded_graph_gives_the_same_text(name, fake):
+    def reloaded(gm):
+        return graphpickle.loads(graphpickle.dumps(gm), fake=fake)
+
+    build, shape = models.MODELS[name]
+    model, x = build().eval(), images(*shape)
+    assert to_flexflow(reloaded(fx.symbolic_trace(model))) == sample(name)
+    needing_shapes = trace(nn.Sequential(model, nn.Softmax(len(model(x).shape) - 1), nn.Flatten(0, 1)), x)
+    for gm in (needing_shapes, torch.export.export(model, (x,))):
+        assert to_flexflow(reloaded(gm)) == to_flexflow(gm)
 
 
 def test_dynamo_passes_weights_as_inputs():
