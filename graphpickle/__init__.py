@@ -1,1 +1,71 @@
 """Save and load PyTorch FX graphs: exact, safe and fast."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphpickle._version import __version__
+from graphpickle.errors import (
+    CacheError,
+    ConversionError,
+    DamagedPayloadError,
+    DeviceError,
+    FileError,
+    ForeignPayloadError,
+    FormatVersionError,
+    GraphPickleError,
+    GraphPickleWarning,
+    InvalidPayloadError,
+    LimitError,
+    MetadataWarning,
+    MissingFileError,
+    MissingNameError,
+    PayloadError,
+    StateDictError,
+    UnsupportedValueError,
+    UntrustedError,
+    UsageError,
+)
+from graphpickle.options import Limits, Options
+
+if TYPE_CHECKING:
+    from graphpickle.cache.graph_cache import GraphCache
+    from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, untrusted_names
+    from graphpickle.tools.compare import differences, node_kinds
+    from graphpickle.tools.fingerprint import fingerprint
+    from graphpickle.tools.flexflow import to_flexflow
+    from graphpickle.tools.normalize import normalize, unstable_targets
+    from graphpickle.tools.source import to_source
+    from graphpickle.tools.summary import inspect
+
+# Imported on first use, so that inspect() and the command line need not wait for torch.
+_HOMES = {
+    "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "untrusted_names"),
+    "cache.graph_cache": ("GraphCache",),
+    "tools.compare": ("differences", "node_kinds"),
+    "tools.fingerprint": ("fingerprint",),
+    "tools.flexflow": ("to_flexflow",),
+    "tools.normalize": ("normalize", "unstable_targets"),
+    "tools.source": ("to_source",),
+    "tools.summary": ("inspect",),
+}
+
+__all__ = [
+    "CacheError", "ConversionError", "DamagedPayloadError", "DeviceError", "FileError", "ForeignPayloadError",
+    "FormatVersionError", "GraphCache", "GraphPickleError", "GraphPickleWarning", "GraphPickler", "InvalidPayloadError",
+    "LimitError", "Limits", "MetadataWarning", "MissingFileError", "MissingNameError", "Options", "PayloadError",
+    "StateDictError", "UnsupportedValueError", "UntrustedError", "UsageError", "__version__", "debug_dumps",
+    "differences", "dump", "dumps", "fingerprint", "inspect", "load", "loads", "node_kinds", "normalize",
+    "to_flexflow", "to_source", "unstable_targets", "untrusted_names",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

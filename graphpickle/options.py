@@ -31,7 +31,9 @@ class Options:
             raise UsageError(f"compression_level={self.compression_level!r} is no zstd level. Use -100 to 22.")
         for name in ("ops_filter", "node_metadata_key_filter"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise UsageError(f"{name}={getattr(self, name)!r} cannot be called. Pass a function of a name, or None.")
+                raise UsageError(
+                    f"{name}={getattr(self, name)!r} cannot be called. Pass a function of a name, or None."
+                )
         for name in ("ignore_raw_node", "compress_weights"):
             if getattr(self, name) not in (True, False):
                 raise UsageError(f"{name}={getattr(self, name)!r} is not a boolean. Pass True or False.")

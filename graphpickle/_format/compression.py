@@ -80,7 +80,9 @@ def _encode_planes(raw: memoryview, codec: int) -> list[bytes | memoryview]:
     rest = high.astype(np.uint8)
     rest += rest  # the sign goes where the mantissa's shift makes room
     rest |= high > 0x7FFF
-    planes = [_encode_plane(plane.data.cast("B") if plane.size else memoryview(b"")) for plane in (exponents, rest, low)]
+    planes = [
+        _encode_plane(plane.data.cast("B") if plane.size else memoryview(b"")) for plane in (exponents, rest, low)
+    ]
     return [_PLANE_LENGTHS.pack(*map(len, planes)), *planes]
 
 

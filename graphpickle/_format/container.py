@@ -190,4 +190,6 @@ class Container:
         tail = bytes(self.source.read(max(self.data_start, self.source.size - (1 << 20)), 1 << 20))
         if END_MAGIC in tail and (extra := len(tail) - tail.rindex(END_MAGIC) - len(END_MAGIC)):
             return DamagedPayloadError(f"{extra:,} trailing bytes follow its footer")
-        return DamagedPayloadError("its footer is missing, so it is truncated in or after its tensor data, or overwritten")
+        return DamagedPayloadError(
+            "its footer is missing, so it is truncated in or after its tensor data, or overwritten"
+        )

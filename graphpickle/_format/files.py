@@ -2,12 +2,13 @@
 
 import contextlib
 import errno
+import io
 import os
 import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from graphpickle.errors import FileError, MissingFileError, UsageError
 
@@ -66,6 +67,16 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             temporary.unlink(missing_ok=True)
             raise
         _sync_folder(target.parent)
+
+
+def write_fully(file: Any, data: bytes | memoryview) -> None:
+    """An unbuffered file may take less than it is given. Another may keep it, so tensor memory is lent only to files."""
+    if not isinstance(file, io.RawIOBase):
+        file.write(data if isinstance(file, io.BufferedWriter | io.BufferedRandom | io.BytesIO) else bytes(data))
+        return
+    rest = memoryview(data)
+    while len(rest):
+        rest = rest[file.write(rest) or 0 :]
 
 
 def _sync_folder(folder: Path) -> None:

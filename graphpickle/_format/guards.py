@@ -10,7 +10,10 @@ _FUNCTIONS = frozenset(
         *("IsNonOverlappingAndDenseIndicator", "cast_symbool_to_symint_guardless"),
         *(f"math.{name}" for name in ("ceil", "floor", "trunc", "isnan", "sqrt", "pow", "log", "log2", "exp")),
         *(f"math.{name}{h}" for name in ("sin", "cos", "tan", "asin", "acos", "atan") for h in ("", "h")),
-        *(f"torch.{name}" for name in ("sym_float", "sym_int", "sym_max", "sym_min", "sym_not", "sym_ite", "_sym_sqrt")),
+        *(
+            f"torch.{name}"
+            for name in ("sym_float", "sym_int", "sym_max", "sym_min", "sym_not", "sym_ite", "_sym_sqrt")
+        ),
     }
 )
 _CONSTANTS = frozenset({"math.inf", "math.nan", "inf"})

@@ -35,7 +35,9 @@ def pack_structure(tables: Tables) -> bytes:
     document = _shared_tables(tables, metadata=False)
     document["root"] = tables.root
     document["calls"] = tables.calls
-    document["graphs"] = [(g.names, pack_column(g.calls), pack_column(g.inputs), g.codegen) for g in tables.graphs]
+    document["graphs"] = [
+        (g.names, pack_column(g.calls), pack_column(g.inputs), g.codegen, g.prints_public_names) for g in tables.graphs
+    ]
     document["externals"] = tables.externals
     document["needs_fake_values"] = tables.needs_fake_values
     return pack(document)
@@ -47,8 +49,8 @@ def unpack_structure(data: bytes) -> Tables:
     _extend_shared_tables(tables, document)
     tables.calls = list(map(Call._make, document["calls"]))
     tables.graphs = [
-        Graph(list(names), unpack_column(calls), unpack_column(inputs), codegen)
-        for names, calls, inputs, codegen in document["graphs"]
+        Graph(list(names), unpack_column(calls), unpack_column(inputs), codegen, public)
+        for names, calls, inputs, codegen, public in document["graphs"]
     ]
     tables.externals = None if document["externals"] is None else list(document["externals"])
     tables.end_structure()

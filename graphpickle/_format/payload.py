@@ -27,7 +27,9 @@ def malformed_as_invalid() -> Iterator[None]:
     except (GraphPickleError, OSError, Warning):
         raise
     except Exception as error:
-        raise InvalidPayloadError(f"its tables cannot be used ({type(error).__name__}: {str(error)[:300]!r})") from error
+        raise InvalidPayloadError(
+            f"its tables cannot be used ({type(error).__name__}: {str(error)[:300]!r})"
+        ) from error
 
 
 def read_payload(source: Source, limits: Limits, *, meta: bool) -> Payload:

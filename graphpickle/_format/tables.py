@@ -72,6 +72,7 @@ class Graph:
     calls: list[int]
     inputs: list[int]  # for each node in turn, how many nodes back each of its inputs lies
     codegen: int | None
+    prints_public_names: bool = False
 
 
 @dataclasses.dataclass

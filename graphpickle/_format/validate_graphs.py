@@ -13,11 +13,10 @@ from graphpickle.errors import InvalidPayloadError
 
 # What may stand in an argument. FX prints it with repr(), so the set is closed.
 _ARGUMENT_LEAVES = frozenset(
-    "const big_int ellipsis dtype device layout memory_format qscheme operator name symbolic input tensor "
-    "enum complex range numpy_scalar bytearray triton".split()
+    ["const", "big_int", "ellipsis", "dtype", "device", "layout", "memory_format", "qscheme", "operator", "name", "symbolic", "input", "tensor", "enum", "complex", "range", "numpy_scalar", "bytearray", "triton"]
 )
-_ARGUMENT_CONTAINERS = frozenset("tuple fixed_list fixed_dict slice named_tuple size".split())
-_OPAQUE_CONTAINERS = frozenset("record set frozenset list dict".split())  # FX does not look for nodes inside these
+_ARGUMENT_CONTAINERS = frozenset(["tuple", "fixed_list", "fixed_dict", "slice", "named_tuple", "size"])
+_OPAQUE_CONTAINERS = frozenset(["record", "set", "frozenset", "list", "dict"])  # FX does not look for nodes inside these
 _ANNOTATION_LEAVES = frozenset(("name", "ellipsis", "const", "enum"))
 
 # Names that generated code uses, and that a parameter would hide: always, or if the graph holds such a constant.
@@ -199,7 +198,11 @@ def validate_keyword_keys(tables: Tables, in_spec: Operand) -> None:
     if tables.tag(in_spec) != "tree_spec":
         raise InvalidPayloadError("the input specification is not a tree specification")
     children = tables.items(in_spec)[2:]
-    if len(children) == 2 and tables.items(children[1])[:1] == ("dict",) and tables.items(children[0])[:1] == ("tuple",):
+    if (
+        len(children) == 2
+        and tables.items(children[1])[:1] == ("dict",)
+        and tables.items(children[0])[:1] == ("tuple",)
+    ):
         context = tables.items(children[1])[1]
         keys = [tables.constant(key) for key in tables.items(context)]
         if tables.tag(context) != "list" or not all(type(key) is int or text.is_quotable(key, "'") for key in keys):

@@ -12,17 +12,14 @@ from graphpickle.options import Limits
 
 ATOMS = ("true", "false", "oo", "-oo", "int_oo", "-int_oo", "nan")
 SYMPY_FUNCTIONS = frozenset(
-    "Add Mul Pow Equality Unequality LessThan StrictLessThan GreaterThan StrictGreaterThan And Or Not Xor ITE "
-    "Piecewise ExprCondPair Abs floor ceiling sympy.Max sympy.Min sympy.Mod".split()
+    ["Add", "Mul", "Pow", "Equality", "Unequality", "LessThan", "StrictLessThan", "GreaterThan", "StrictGreaterThan", "And", "Or", "Not", "Xor", "ITE", "Piecewise", "ExprCondPair", "Abs", "floor", "ceiling", "sympy.Max", "sympy.Min", "sympy.Mod"]
 )
 TORCH_FUNCTIONS = frozenset(
-    "FloorDiv CleanDiv ModularIndexing Where PythonMod Mod CeilToInt FloorToInt LShift RShift Max Min PowByNatural "
-    "FloatPow FloatTrueDiv IntTrueDiv IsNonOverlappingAndDenseIndicator TruncToFloat TruncToInt RoundToInt "
-    "RoundDecimal ToFloat Identity".split()
-    + [f"OpaqueUnaryFn_{name}" for name in "sqrt cos cosh sin sinh tan tanh asin acos atan exp log asinh log2".split()]
+    ["FloorDiv", "CleanDiv", "ModularIndexing", "Where", "PythonMod", "Mod", "CeilToInt", "FloorToInt", "LShift", "RShift", "Max", "Min", "PowByNatural", "FloatPow", "FloatTrueDiv", "IntTrueDiv", "IsNonOverlappingAndDenseIndicator", "TruncToFloat", "TruncToInt", "RoundToInt", "RoundDecimal", "ToFloat", "Identity"]
+    + [f"OpaqueUnaryFn_{name}" for name in ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "exp", "log", "asinh", "log2"]]
     + [f"BitwiseFn_bitwise_{name}" for name in ("and", "or", "xor")]
 )
-ASSUMPTIONS = frozenset("integer real positive nonnegative negative nonpositive finite nonzero commutative".split())
+ASSUMPTIONS = frozenset(["integer", "real", "positive", "nonnegative", "negative", "nonpositive", "finite", "nonzero", "commutative"])
 
 # A fact is (kind, note, *expressions). By kind: the type of the note, and how many expressions follow.
 FACTS: dict[str, tuple[type, int]] = {
@@ -36,10 +33,11 @@ FACTS: dict[str, tuple[type, int]] = {
     "renaming": (type(None), 2),
     "divisible": (type(None), 1),
     "guard": (bool, 1),
+    "axiom": (bool, 1),
     "assertion": (str, 2),
 }
-_ABOUT_AN_EXPRESSION = ("divisible", "guard", "assertion")  # the others are about a symbol
-_SYMBOL = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+_ABOUT_AN_EXPRESSION = ("divisible", "guard", "axiom", "assertion")  # the others are about a symbol
+SYMBOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _HINT_TYPES = {"int": int, "float": float, "bool": bool}
 _POWERS = ("Pow", "PowByNatural", "FloatPow", "LShift", "RShift", "RoundDecimal")
 _MAX_NUMBER = 1 << 64
@@ -119,7 +117,7 @@ def _exponent(entry: Entry, cost: _Cost) -> int:
 def _is_leaf(entry: Entry) -> bool:
     match entry:
         case ("symbol", str(name), tuple(assumptions)):
-            return bool(_SYMBOL.fullmatch(name)) and all(
+            return bool(SYMBOL_NAME.fullmatch(name)) and all(
                 key in ASSUMPTIONS and type(value) is bool for key, value in assumptions
             )
         case ("integer", str()) | ("rational", str(), str()):

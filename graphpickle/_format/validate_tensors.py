@@ -27,7 +27,7 @@ def validate_tensors(tables: Tables, limits: Limits) -> None:
 
     kinds = map(tables.storages.__getitem__, tables.tensor_storages)
     for layout_index, kind_index in set(zip(tables.tensor_layouts, kinds, strict=True)):
-        _validate_view(tables.layouts[layout_index], tables.storage_kinds[kind_index])
+        validate_view(tables.layouts[layout_index], tables.storage_kinds[kind_index])
     if any(tables.tensor_bases):
         _validate_bases(tables)
     real = [kind.nbytes if kind.source in (DATA, EXTERNAL) else 0 for kind in tables.storage_kinds]
@@ -44,7 +44,9 @@ def elements_reached(shape: tuple[int, ...], stride: tuple[int, ...], offset: in
 def _validate_layout(layout: Layout, tables: Tables) -> None:
     if layout.dtype not in ITEM_SIZES or layout.dtype in QUANTIZED_DTYPES:
         raise InvalidPayloadError(f"{layout.dtype!r} is not a dtype that this graphpickle knows")
-    if not (type(layout.shape) is type(layout.stride) is tuple and len(layout.shape) == len(layout.stride) <= _MAX_RANK):
+    if not (
+        type(layout.shape) is type(layout.stride) is tuple and len(layout.shape) == len(layout.stride) <= _MAX_RANK
+    ):
         raise InvalidPayloadError("a tensor's shape and strides do not match")
     if type(layout.flags) is not int or not 0 <= layout.flags < 32:
         raise InvalidPayloadError("a tensor has unknown flags")
@@ -69,7 +71,7 @@ def _validate_extent(extent: int, tables: Tables) -> None:
         raise InvalidPayloadError("a symbolic size is not an integer")
 
 
-def _validate_view(layout: Layout, kind: StorageKind) -> None:
+def validate_view(layout: Layout, kind: StorageKind) -> None:
     if kind.source == FAKE:  # it has no memory to overrun
         return
     if min(*layout.shape, *layout.stride, layout.offset, 0) < 0:

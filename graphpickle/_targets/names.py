@@ -4,13 +4,12 @@ import functools
 import importlib
 import sys
 import types
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from graphpickle._torch.operators import OPERATOR_TYPES, operator_name
-
-OPERATORS = "torch.ops"
+from graphpickle._targets.table import OPERATORS, Name
+from graphpickle._torch.operators import OPERATOR_TYPES, hidden_binding_path, operator_name
 
 # Where public aliases are looked for, the preferred namespace first.
 _PUBLIC_MODULES = (
@@ -31,16 +30,6 @@ _PUBLIC_MODULES = (
     "torch.export",
     "torch.return_types",
 )
-
-
-class Name(NamedTuple):
-    """Where an object is found: a module to import, and a dotted path inside it."""
-
-    module: str
-    path: str
-
-    def __str__(self) -> str:
-        return f"{self.module}.{self.path}"
 
 
 def name_of(target: Any) -> Name | None:
@@ -81,6 +70,8 @@ def _defined_name(target: Any) -> Name | None:
     own_name = getattr(target, "__name__", None)
     if isinstance(own_name, str) and getattr(torch.Tensor, own_name, None) is target:
         return Name("torch", f"Tensor.{own_name}")
+    if isinstance(own_name, str) and (path := hidden_binding_path(target, own_name)):
+        return Name("torch._C", path)
     described = described_name(target)
     module = sys.modules.get(described.module)
     if module is None:
@@ -102,18 +93,22 @@ def _public_aliases() -> dict[int, tuple[Name, object]]:
     """By id(): the best public name of each object, and the object, which keeps its id from being reused."""
     ranked: dict[int, tuple[tuple[bool, bool, int, str], Name, object]] = {}
     for order, module in enumerate(_PUBLIC_MODULES):
-        for key, value in list(vars(importlib.import_module(module)).items()):
-            if callable(value) and not key.startswith("__") and _belongs_to(value, module):
+        members = dict(vars(importlib.import_module(module)))
+        exported = set(members.get("__all__", ()))
+        for key, value in members.items():
+            if callable(value) and not key.startswith("__") and _belongs_to(value, module, key in exported):
                 rank = (key.startswith("_"), key != getattr(value, "__name__", None), order, key)
                 if id(value) not in ranked or rank < ranked[id(value)][0]:
                     ranked[id(value)] = (rank, Name(module, key), value)
     return {identity: (name, value) for identity, (_, name, value) in ranked.items()}
 
 
-def _belongs_to(value: Any, module: str) -> bool:
+def _belongs_to(value: Any, module: str, exported: bool) -> bool:
     """False for what a namespace merely imports, and for a replacement that someone patched into it."""
     if isinstance(value, types.FunctionType):
         home = value.__globals__.get("__name__")
     else:
         home = getattr(value, "__module__", None)
-    return isinstance(home, str) and home.partition(".")[0].lstrip("_") == module.partition(".")[0]
+    if not (isinstance(home, str) and home.partition(".")[0].lstrip("_") == module.partition(".")[0]):
+        return False
+    return exported or isinstance(value, types.BuiltinFunctionType) or getattr(value, "__module__", None) == module

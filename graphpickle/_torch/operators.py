@@ -85,6 +85,11 @@ def is_operator_binding(candidate: object, name: str) -> bool:
     )
 
 
+def hidden_binding_path(candidate: object, name: str) -> str | None:
+    """The path below torch._C of a C function that a Python wrapper of the same name hides, as with torch.norm."""
+    return f"_VariableFunctions.{name}" if getattr(torch._C._VariableFunctions, name, None) is candidate else None
+
+
 def is_torch_operator(operator: Any) -> bool:
     """Whether a higher-order operator is defined by torch itself."""
     return type(operator).__module__.partition(".")[0] == "torch"

@@ -1,0 +1,128 @@
+"""Numbers, bytes and torch's own constants, with their exact type and bits."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._format.tables import Operand
+from graphpickle.errors import DeviceError, InvalidPayloadError, MissingNameError, UnsupportedValueError
+
+float_bits = struct.Struct("<d").pack
+_TORCH_CONSTANTS = {
+    "dtype": torch.dtype,
+    "layout": torch.layout,
+    "memory_format": torch.memory_format,
+    "qscheme": torch.qscheme,
+}
+_NUMPY_KINDS = "biufc"
+
+
+@encodes(int, bool, float, bytes)
+def _encode_constant(encoder: Encoder, value: Any) -> Operand:
+    kind = type(value)
+    if kind is int and not -(1 << 63) <= value < 1 << 63:
+        return encoder.intern(("big_int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)))
+    # -0.0 == 0.0 and 1 == True, so constants are interned by type and bits, not by equality.
+    return encoder.intern(("const", value), (kind, float_bits(value) if kind is float else value))
+
+
+decodes("const")(lambda _, value: value)
+decodes("big_int")(lambda _, digits: int.from_bytes(digits, "little", signed=True))
+
+encodes(type(...))(lambda encoder, _: encoder.intern(("ellipsis",)))
+decodes("ellipsis")(lambda _: ...)
+
+encodes(complex)(lambda encoder, value: encoder.intern(("complex", *encoder.items((value.real, value.imag)))))
+decodes("complex")(
+    lambda _, real, imag: complex(expect(real, float, "a real part"), expect(imag, float, "an imaginary part"))
+)
+
+encodes(bytearray)(lambda encoder, value: encoder.shared(value, lambda: ("bytearray", encoder.value(bytes(value)))))
+decodes("bytearray")(lambda _, data: bytearray(expect(data, bytes, "a bytearray's content")))
+
+
+def torch_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+@encodes(*_TORCH_CONSTANTS.values())
+def _encode_torch_constant(encoder: Encoder, value: Any) -> Operand:
+    return encoder.intern((type(value).__name__, torch_name(value)))
+
+
+def torch_constant(tag: str, name: str) -> Any:
+    found = vars(torch).get(name)
+    if not isinstance(found, _TORCH_CONSTANTS[tag]):
+        raise MissingNameError(f"torch {torch.__version__} has no {tag} {name!r}. Load it with a newer torch.")
+    return found
+
+
+for _tag in _TORCH_CONSTANTS:
+    decodes(_tag)(lambda _, name, tag=_tag: torch_constant(tag, name))
+
+encodes(torch.device)(lambda encoder, device: encoder.intern(("device", str(device))))
+
+
+def parse_device(text: str) -> torch.device:
+    try:
+        return torch.device(text)
+    except RuntimeError:
+        raise DeviceError(
+            f'the payload uses the device {text!r}, which this torch does not know. Pass device="cpu".'
+        ) from None
+
+
+decodes("device")(lambda _, text: parse_device(text))
+
+
+@encodes(torch.Generator)
+def _encode_generator(encoder: Encoder, generator: torch.Generator) -> Operand:
+    state = bytes(generator.get_state().tolist())
+    return encoder.shared(generator, lambda: ("generator", *encoder.items((generator.device, state))))
+
+
+@decodes("generator")
+def _decode_generator(_: Decoder, device: torch.device, state: bytes) -> torch.Generator:
+    content = torch.tensor(list(expect(state, bytes, "a generator's state")), dtype=torch.uint8)
+    try:
+        return torch.Generator(expect(device, torch.device, "a generator's device")).set_state(content)
+    except RuntimeError as error:
+        raise DeviceError(
+            f"a saved random generator cannot be restored on {device}. Load it where it was saved."
+        ) from error
+
+
+def _numpy_parts(value: Any) -> tuple[str, bytes]:
+    if value.dtype.kind not in _NUMPY_KINDS:
+        raise UnsupportedValueError(f"it holds NumPy values of dtype {value.dtype}. Use numbers or booleans.")
+    return value.dtype.str, value.tobytes()
+
+
+def _numpy_values(dtype: str, data: bytes) -> Any:
+    if not (type(dtype) is str and dtype[1:2] in _NUMPY_KINDS and dtype[2:].isdigit()):
+        raise InvalidPayloadError(f"{dtype!r} is no numeric NumPy dtype")
+    return np.frombuffer(expect(data, bytes, "an array's content"), dtype)
+
+
+encodes_instances(np.generic)(
+    lambda encoder, value: encoder.intern(("numpy_scalar", *encoder.items(_numpy_parts(value))))
+)
+decodes("numpy_scalar")(lambda _, dtype, data: _numpy_values(dtype, data).reshape(())[()])
+
+
+@encodes(np.ndarray)
+def _encode_array(encoder: Encoder, array: np.ndarray) -> Operand:
+    return encoder.shared(array, lambda: ("numpy_array", *encoder.items((*_numpy_parts(array), array.shape))))
+
+
+@decodes("numpy_array")
+def _decode_array(_: Decoder, dtype: str, data: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    values = _numpy_values(dtype, data)
+    if not all(type(size) is int for size in shape) or math.prod(shape) != values.size:
+        raise InvalidPayloadError("an array's shape is not that of its content")
+    return values.reshape(shape).copy()

@@ -1,0 +1,82 @@
+"""Tuples, lists, dicts, sets and their kin. Mutable ones are shared by identity, the others by content."""
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+
+from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._format.tables import Operand
+from graphpickle._targets.names import stable_name
+
+
+def as_pairs(flat: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def _set_order(item: Any) -> tuple[str, str]:
+    """An order that neither hashes nor addresses decide."""
+    if isinstance(item, frozenset | tuple):
+        parts = list(map(_set_order, item))
+        return type(item).__name__, repr(parts if isinstance(item, tuple) else sorted(parts))
+    return type(item).__name__, stable_name(item) if callable(item) else repr(item)
+
+
+def _contents(encoder: Encoder, value: Any) -> list[Operand]:
+    if isinstance(value, dict):
+        return encoder.pairs(value)
+    return encoder.items(sorted(value, key=_set_order) if isinstance(value, set | frozenset) else value)
+
+
+def _define(tag: str, kind: type, *, mutable: bool) -> None:
+    if mutable:
+        encodes(kind)(lambda encoder, value: encoder.shared(value, lambda: (tag, *_contents(encoder, value))))
+    else:
+        encodes(kind)(lambda encoder, value: encoder.intern((tag, *_contents(encoder, value))))
+    decodes(tag)((lambda _, *flat: kind(as_pairs(flat))) if issubclass(kind, dict) else (lambda _, *items: kind(items)))
+
+
+_define("list", list, mutable=True)
+_define("set", set, mutable=True)
+_define("dict", dict, mutable=True)
+_define("ordered_dict", collections.OrderedDict, mutable=True)
+_define("frozenset", frozenset, mutable=False)
+_define("size", torch.Size, mutable=False)
+_define("fixed_list", immutable_list, mutable=False)
+_define("fixed_dict", immutable_dict, mutable=False)
+
+encodes(tuple)(lambda encoder, value: encoder.intern(("tuple", *encoder.items(value))))
+decodes("tuple")(lambda _, *items: items)
+
+
+@encodes(slice, range)
+def _encode_bounds(encoder: Encoder, value: slice | range) -> Operand:
+    bounds = encoder.items((value.start, value.stop, value.step), (".start", ".stop", ".step").__getitem__)
+    return encoder.intern((type(value).__name__, *bounds))
+
+
+decodes("slice")(lambda _, *bounds: slice(*bounds))
+decodes("range")(lambda _, *bounds: range(*(expect(bound, int, "a bound of a range") for bound in bounds)))
+
+
+@encodes(collections.defaultdict)
+def _encode_default_dict(encoder: Encoder, value: Any) -> Operand:
+    return encoder.shared(
+        value, lambda: ("default_dict", encoder.at(".default_factory", value.default_factory), *encoder.pairs(value))
+    )
+
+
+@decodes("default_dict")
+def _decode_default_dict(_: Decoder, factory: Callable[[], Any] | None, *flat: Any) -> dict[Any, Any]:
+    return collections.defaultdict(factory, as_pairs(flat))
+
+
+@encodes(collections.deque)
+def _encode_deque(encoder: Encoder, value: Any) -> Operand:
+    return encoder.shared(value, lambda: ("deque", encoder.value(value.maxlen), *encoder.items(value)))
+
+
+decodes("deque")(lambda _, limit, *items: collections.deque(items, limit))

@@ -1,0 +1,64 @@
+"""The state of one load, and the dispatch from an entry's tag to the function that decodes it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from graphpickle._format.tables import Operand, Tables
+from graphpickle._format.validate_values import LITERAL_TAGS
+from graphpickle._targets.trust import Trust
+from graphpickle.errors import InvalidPayloadError
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+_DECODERS: dict[str, Callable[..., Any]] = {}
+
+
+def decodes(tag: str) -> Callable[[F], F]:
+    """The function gets the decoder, then the entry's literal fields or its decoded operands."""
+
+    def register(decode: F) -> F:
+        _DECODERS[tag] = decode
+        return decode
+
+    return register
+
+
+def expect(value: Any, kind: Any, what: str) -> Any:
+    if not isinstance(value, kind):
+        raise InvalidPayloadError(f"{what} is of type {type(value).__name__}")
+    return value
+
+
+class Decoder:
+    def __init__(self, tables: Tables, trust: Trust, fake_mode: Any, fake: bool) -> None:
+        self.tables = tables
+        self.trust = trust
+        self.given_fake_mode = fake_mode
+        self.fake = fake  # every tensor is to be fake
+        self.in_metadata = False
+        self.position = 0  # of the entry that is being decoded
+        # The values, then the tensors backwards, so that an operand of either kind is an index.
+        self.objects: list[Any] = [None] * len(tables.values)
+        self.final_checks: list[Callable[[], None]] = []
+        self._parts: dict[Any, Any] = {}
+
+    def part(self, kind: Callable[["Decoder"], T]) -> T:
+        """The state that one kind of value keeps for this load."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        return self._parts[kind]
+
+    def value(self, operand: Operand) -> Any:
+        return self.objects[operand] if type(operand) is int else operand
+
+    def decode(self, start: int, end: int) -> None:
+        """Decode these entries, whose operands are all decoded by now."""
+        objects = self.objects
+        for self.position, entry in enumerate(self.tables.values[start:end], start):
+            tag = entry[0]
+            if tag in LITERAL_TAGS:
+                made = _DECODERS[tag](self, *entry[1:])
+            else:
+                made = _DECODERS[tag](self, *[objects[x] if type(x) is int else x for x in entry[1:]])
+            objects[self.position] = made

@@ -1,0 +1,40 @@
+"""The fake mode and ShapeEnv that a load's fake tensors and symbols join."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import encodes_instances
+from graphpickle._torch import fake_modes
+from graphpickle._torch.fakes import FAKE_MODE_TYPES
+
+encodes_instances(*FAKE_MODE_TYPES)(lambda encoder, _: encoder.intern(("fake_mode",)))
+encodes_instances(fake_modes.SHAPE_ENV)(lambda encoder, _: encoder.intern(("shape_env",)))
+decodes("fake_mode")(lambda decoder: decoder.part(FakeWorld).mode())
+decodes("shape_env")(lambda decoder: decoder.part(FakeWorld).shape_env())
+
+
+class FakeWorld:
+    """Makes the mode and the ShapeEnv only when they are needed, since either costs the import of Dynamo."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._settings = dict(decoder.tables.settings)
+        self._mode = decoder.given_fake_mode
+        self.undo_steps: list[Callable[[], object]] = []
+
+    def mode(self) -> Any:
+        if self._mode is None:
+            self._mode = fake_modes.new_fake_mode(self._settings)
+        return self._mode
+
+    def shape_env(self) -> Any:
+        mode = self.mode()
+        if mode.shape_env is None:  # a bare FakeTensorMode()
+            mode.shape_env = fake_modes.new_shape_env(self._settings)
+            self.undo_steps.append(lambda: setattr(mode, "shape_env", None))
+        return mode.shape_env
+
+    def undo(self) -> None:
+        """Leave the caller's mode as it was before the load."""
+        while self.undo_steps:
+            self.undo_steps.pop()()

@@ -1,0 +1,64 @@
+"""Checked tables to objects."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from graphpickle._codec import kinds  # noqa: F401  (registers every decoder)
+from graphpickle._codec.decoder import Decoder
+from graphpickle._codec.externals import Externals
+from graphpickle._codec.fake_modes import FakeWorld
+from graphpickle._codec.metadata import read_metadata
+from graphpickle._codec.references import resolve_names
+from graphpickle._codec.storages import StorageLoader
+from graphpickle._codec.tensor_reader import build_tensors, decode_layouts
+from graphpickle._format.payload import Payload, malformed_as_invalid
+from graphpickle._targets.trust import Trust
+from graphpickle._torch.modes import without_torch_function
+from graphpickle.options import Progress
+
+
+class Request(NamedTuple):
+    """What the caller asked of a load."""
+
+    trust: Trust
+    fake_mode: Any
+    fake: bool
+    meta: bool
+    state_dict: Mapping[str, Any] | None
+    mmap: bool
+    progress: Progress | None
+
+
+def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[str, str]], None]) -> Any:
+    """`finish` gets the decoder and the metadata that was left out. If anything fails, the fake mode is restored."""
+    tables = payload.tables
+    decoder = Decoder(tables, request.trust, request.fake_mode, request.fake)
+    try:
+        with malformed_as_invalid():
+            resolve_names(decoder, payload.container.torch_version)
+            _decode_tensors(decoder, payload, request)
+            decoder.decode(0, tables.structure_lengths["values"])
+            left_out = read_metadata(decoder, only=None if request.meta else "val") if payload.has_metadata else {}
+            for check in decoder.final_checks:
+                check()
+            root = decoder.value(tables.root)
+            decoder.part(Externals).load_computed_keys(root)
+        finish(decoder, left_out)
+    except BaseException:
+        decoder.part(FakeWorld).undo()
+        raise
+    return root
+
+
+def _decode_tensors(decoder: Decoder, payload: Payload, request: Request) -> None:
+    views, externals = decode_layouts(decoder), decoder.part(Externals)
+    with without_torch_function():
+        externals.accept(request.state_dict, views)
+        if request.fake:
+            memories, adopted = [None] * len(payload.tables.storages), {}
+        else:
+            memories = StorageLoader(payload, views, request.progress).load(mmap=request.mmap)
+            adopted = externals.bind_storages(views, memories)
+        decoder.objects += reversed(build_tensors(decoder, views, memories))
+    for operand, tensor in adopted.items():
+        decoder.objects[operand] = tensor

@@ -1,0 +1,248 @@
+"""Modules and GraphModules: first an empty instance, so that cycles can reach it, and then its state."""
+
+import collections
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.utils.hooks import RemovableHandle
+
+from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._codec.references import expect_class
+from graphpickle._codec.symbols import SymbolWriter
+from graphpickle._format import text
+from graphpickle._format.tables import Operand
+from graphpickle._torch import codegen, modules, programs
+from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+_MEMBER_TYPES = {modules.PARAMETERS: torch.Tensor, modules.BUFFERS: torch.Tensor, modules.CHILDREN: nn.Module}
+_MISSING = object()
+
+
+class ModuleWriter:
+    def __init__(self, _: Encoder) -> None:
+        self.graph_modules: list[tuple[int, fx.GraphModule]] = []
+        self.owner: fx.GraphModule | None = None  # the nearest GraphModule above what is being written
+        self.hook_ids: dict[int, int] = {}
+
+
+@encodes_instances(torch.jit.ScriptModule, "torch._dynamo.eval_frame.OptimizedModule")
+def _refuse_compiled(_: Encoder, module: nn.Module) -> Operand:
+    raise UnsupportedValueError(
+        f"a {type(module).__name__} holds compiled code. Save the module that it was made from."
+    )
+
+
+@encodes_instances(nn.Module)
+def _encode_module(encoder: Encoder, module: nn.Module) -> Operand:
+    if id(module) in encoder.operands:
+        return encoder.operands[id(module)]
+    if encoder.in_provenance:
+        return encoder.value(modules.declared_class(module))
+    if encoder.in_metadata:
+        raise UnsupportedValueError("a module in metadata is not saved. Make it a child module.")
+    cls = modules.declared_class(module)
+    if isinstance(module, fx.GraphModule):
+        return _encode_graph_module(encoder, module, cls)
+    shell = _encode_shell(encoder, module, ("module", encoder.value(cls)))
+    encoder.add(("module_state", shell, _encode_state(encoder, module, cls, ())))
+    return shell
+
+
+def _encode_graph_module(encoder: Encoder, module: fx.GraphModule, cls: type) -> int:
+    writer, symbols = encoder.part(ModuleWriter), encoder.part(SymbolWriter)
+    class_name = "GraphModule" if encoder.canonical else modules.instance_class(module).__name__
+    if not class_name.isprintable():
+        raise UnsupportedValueError(f"its class name {class_name!r} is not one line of text. Rename it.")
+    shell = _encode_shell(encoder, module, ("graph_module", encoder.value(cls), class_name))
+    writer.graph_modules.append((shell, module))
+    if problem := _path_problem(module, module.graph):
+        raise UnsupportedValueError(f"{problem[1]}. Add it, or remove the node.", f".graph[{problem[0]!r}].target")
+    graph = encoder.at(".graph", module.graph)
+    encoder.tables.needs_fake_values |= programs.checks_inputs_by_metadata(module)
+    outer, writer.owner, symbols.graph = writer.owner, module, module.graph
+    try:
+        derived = (*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(module.graph))
+        encoder.add(("module_state", shell, _encode_state(encoder, module, cls, derived), graph))
+    finally:
+        writer.owner, symbols.graph = outer, module.graph if outer is None else outer.graph
+    return shell
+
+
+def _encode_shell(encoder: Encoder, module: nn.Module, entry: tuple[Any, ...]) -> int:
+    shell = encoder.remember(module, encoder.add(entry))
+    if names := modules.parametrized_names(module):
+        encoder.add(("parametrized", shell, *names))
+    return shell
+
+
+def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[str, ...]) -> Operand:
+    state = cls.__getstate__(module) if modules.has_own_getstate(cls) else vars(module)
+    if modules.has_slots(cls) and state is vars(module):
+        raise UnsupportedValueError(f"{cls.__qualname__} has __slots__. Give it __getstate__ and __setstate__.")
+    if type(state) is not dict:
+        if not modules.has_own_setstate(cls):
+            raise UnsupportedValueError(
+                f"{cls.__qualname__}.__getstate__ returns no dict. Give the class __setstate__."
+            )
+        return encoder.intern(("tuple", encoder.at(".__getstate__()", state)))
+    state = modules.meaningful_state(state)
+    for name in derived:
+        state.pop(name, None)
+    if name := _reserved_name(cls, state):
+        raise UnsupportedValueError(
+            "an attribute replaces a method of the module. Delete it, and set it again after loading.", f".{name}"
+        )
+    flat: list[Operand] = []
+    name = ""
+    try:
+        for name, value in sorted(state.items()) if encoder.canonical else state.items():
+            if name in _MEMBER_TYPES:
+                flat += name, encoder.add(("dict", *encoder.pairs(_in_order(encoder, cls, name, value), ".{}")))
+            elif name in modules.HOOK_TABLES:
+                flat += name, _encode_hooks(encoder, value)
+            else:
+                flat += name, encoder.value(value)
+    except UnsupportedValueError as error:
+        raise error.inside("" if name in _MEMBER_TYPES else f".{name}") from error.__cause__
+    return encoder.intern(("fixed_dict", *flat))
+
+
+def _in_order(encoder: Encoder, cls: type, table: str, members: dict[str, Any]) -> dict[str, Any]:
+    # Other classes, such as Sequential, may run their children in order.
+    is_mere_holder = cls is nn.Module or issubclass(cls, fx.GraphModule)
+    return (
+        dict(sorted(members.items()))
+        if encoder.canonical and (table != modules.CHILDREN or is_mere_holder)
+        else members
+    )
+
+
+def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
+    for name in modules.reserved_names(cls).intersection(state):
+        helper = programs.describe_helper(state[name]) if name in ("train", "eval") else None
+        if helper is None or helper[0] != "fixed_mode":
+            return name
+    return None
+
+
+def _path_problem(module: nn.Module, graph: fx.Graph) -> tuple[str, str] | None:
+    """The first node whose path leads to nothing that the module declares, and why."""
+    for node in (*graph.find_nodes(op="get_attr", sort=False), *graph.find_nodes(op="call_module", sort=False)):
+        found: Any = module
+        for name in str(node.target).split("."):
+            found = _member(found, name) if isinstance(found, nn.Module) else _MISSING
+        if found is _MISSING:
+            return node.name, f"the module declares no {node.target!r}"
+    return None
+
+
+def _member(module: nn.Module, name: str) -> Any:
+    cls = type(module)
+    # What a class defines is found before any child or tensor of that name.
+    if name in modules.reserved_names(modules.declared_class(module)):
+        return _MISSING
+    found = modules.member(module, name, _MISSING)
+    is_computed = found is _MISSING and (name in modules.parametrized_names(module) or _users_class_defines(cls, name))
+    return None if is_computed else found
+
+
+def _users_class_defines(cls: type, name: str) -> bool:
+    return any(
+        name in vars(base) for base in cls.__mro__ if base.__module__.partition(".")[0] not in ("torch", "builtins")
+    )
+
+
+@decodes("module")
+def _decode_module(_: Decoder, cls: Any) -> nn.Module:
+    if issubclass(expect_class(cls, nn.Module, "a module"), fx.GraphModule):
+        raise InvalidPayloadError("a GraphModule has no graph")
+    module = object.__new__(cls)
+    object.__setattr__(module, "__dict__", modules.blank_state())
+    return module
+
+
+@decodes("graph_module")
+def _decode_graph_module(_: Decoder, cls: Any, class_name: str) -> fx.GraphModule:
+    if not expect(class_name, str, "a GraphModule's name").isprintable():
+        raise InvalidPayloadError("a GraphModule's name is not one line of text")
+    return modules.new_graph_module(expect_class(cls, fx.GraphModule, "a GraphModule"), class_name)
+
+
+@decodes("parametrized")
+def _decode_parametrized(_: Decoder, module: nn.Module, *names: str) -> None:
+    if not all(type(name) is str and not text.is_dunder(name) for name in names):
+        raise InvalidPayloadError("the name of a parametrized tensor is malformed")
+    modules.parametrize_class(expect(module, nn.Module, "a parametrized module"), list(names))
+
+
+@decodes("module_state")
+def _decode_module_state(decoder: Decoder, module: nn.Module, state: Any, *graph: fx.Graph) -> None:
+    cls = modules.declared_class(expect(module, nn.Module, "the owner of a module's state"))
+    if graph:
+        modules.attach_graph(
+            expect(module, fx.GraphModule, "the owner of a graph"), expect(*graph, fx.Graph, "a graph")
+        )
+        vars(module).update(codegen.tree_specs(*graph))
+        decoder.final_checks.append(lambda: _check_paths(module, *graph))
+    if type(state) is tuple and not cls.__module__.startswith("torch."):
+        module.__setstate__(*state)
+        return
+    _check_state(cls, state, (*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(*graph)) if graph else ())
+    if modules.has_own_setstate(cls):
+        module.__setstate__({**vars(module), **state})
+    else:
+        vars(module).update(state)
+
+
+def _check_state(cls: type, state: dict[str, Any], derived: tuple[str, ...]) -> None:
+    if name := _reserved_name(cls, expect(state, dict, "a module's state")) or next(
+        filter(state.__contains__, derived), None
+    ):
+        raise InvalidPayloadError(f"a module's state holds the reserved name {name!r}")
+    for name in modules.CONTAINER_TYPES.keys() & state.keys():
+        members = expect(state[name], modules.CONTAINER_TYPES[name], f"a module's {name}")
+        if name in _MEMBER_TYPES:
+            kind = _MEMBER_TYPES[name]
+            for key, member in members.items():
+                if type(key) is not str or not (member is None or isinstance(member, kind)):
+                    raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")
+
+
+def _check_paths(module: nn.Module, graph: fx.Graph) -> None:
+    if problem := _path_problem(module, graph):
+        raise InvalidPayloadError(problem[1], f"[{problem[0]!r}].target")
+
+
+def _hook_id(encoder: Encoder, number: int) -> int:
+    """Hook ids count up through a process, so they are numbered anew in a payload, and again when it loads."""
+    ids = encoder.part(ModuleWriter).hook_ids
+    return encoder.intern(("hook_id", ids.setdefault(number, len(ids))))
+
+
+def _encode_hooks(encoder: Encoder, hooks: dict[int, Any]) -> int:
+    def entry() -> tuple[Any, ...]:
+        pairs = zip(hooks, encoder.items(hooks.values(), lambda index: f"[{list(hooks)[index]}]"), strict=True)
+        return "ordered_dict", *[part for key, hook in pairs for part in (_hook_id(encoder, key), hook)]
+
+    return encoder.shared(hooks, entry)
+
+
+decodes("hook_id")(lambda _, number: modules.new_hook_id())
+
+
+@encodes(RemovableHandle)
+def _encode_handle(encoder: Encoder, handle: RemovableHandle) -> Operand:
+    tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
+    operands = [_encode_hooks(encoder, table) if table else None for table in tables]
+    return encoder.shared(handle, lambda: ("hook_handle", _hook_id(encoder, handle.id), *operands))
+
+
+@decodes("hook_handle")
+def _decode_handle(_: Decoder, number: int, *tables: Any) -> RemovableHandle:
+    hooks, *extra = [collections.OrderedDict() if table is None else table for table in tables]
+    handle = RemovableHandle(hooks, extra_dict=extra)
+    handle.id = expect(number, int, "a hook's id")
+    return handle

@@ -1,0 +1,91 @@
+"""An object to its tables."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from graphpickle._codec import externals, kinds  # noqa: F401  (kinds registers every encoder)
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.graphs import GraphWriter
+from graphpickle._codec.metadata import LeftOut, MetadataWriter
+from graphpickle._codec.storages import StorageReader
+from graphpickle._codec.symbols import SymbolWriter
+from graphpickle._codec.tensor_writer import TensorWriter
+from graphpickle._format import weights
+from graphpickle._format.container import EncodedChunk
+from graphpickle._format.tables import DATA, Tables
+from graphpickle._format.validate_symbols import validate_symbols
+from graphpickle._torch.modes import without_torch_function
+from graphpickle.errors import LimitError, MetadataWarning, UnsupportedValueError
+from graphpickle.options import Limits, Options, Progress
+
+
+class Encoded(NamedTuple):
+    tables: Tables
+    views: list[list[torch.Tensor]]  # by storage: the tensors that view it
+    left_out: dict[str, str]  # by metadata key: why
+
+    def storage_reader(self) -> StorageReader:
+        kinds = self.tables.storage_kinds
+        return StorageReader(
+            self.views, [s for s, kind in enumerate(self.tables.storages) if kinds[kind].source == DATA]
+        )
+
+    def chunks(self, compress: bool, progress: Progress | None) -> Iterator[EncodedChunk]:
+        reader = self.storage_reader()
+        return weights.encode_chunks(self.tables, reader.read, compress, reader.threads, progress)
+
+
+def encode(root: Any, options: Options, *, canonical: bool = False) -> Encoded:
+    """Starts afresh when it learns something that changes what it wrote, so that no stray entry stays behind."""
+    left_out: LeftOut = {}
+    graphs_first: list[fx.Graph] | None = None
+    while True:
+        encoder = Encoder(options, canonical=canonical)
+        with without_torch_function():
+            _encode_structure(encoder, root, graphs_first)
+            writer = encoder.part(GraphWriter)
+            if writer.nodes_met_early:
+                graphs_first = list(
+                    dict.fromkeys(n.graph for n in writer.nodes_met_early if n.graph in writer.positions)
+                )
+                continue
+            known_failures = len(left_out)
+            encoder.part(MetadataWriter).write(left_out)
+        if len(left_out) == known_failures:
+            break
+    encoder.part(SymbolWriter).write_facts()
+    try:
+        validate_symbols(encoder.tables, Limits())
+    except LimitError as error:
+        raise UnsupportedValueError(f"a symbolic size is past the limit {error.limit}. Specialize that size.") from None
+    return Encoded(
+        encoder.tables, encoder.part(TensorWriter).views, {str(key): why for (_, key), why in left_out.items()}
+    )
+
+
+def _encode_structure(encoder: Encoder, root: Any, graphs_first: list[fx.Graph] | None) -> None:
+    try:
+        state = externals.state_of(root) if encoder.options.tensors == "external" else None
+        if state is not None:
+            externals.announce_externals(encoder, state)
+        encoder.part(GraphWriter).knows_every_graph = graphs_first is not None
+        encoder.items(graphs_first or ())
+        encoder.tables.root = encoder.value(root)
+    except RecursionError:
+        raise UnsupportedValueError("it is nested too deeply. Flatten its modules or containers.") from None
+    if state is not None:
+        externals.leave_out_externals(encoder, state)
+    encoder.part(SymbolWriter).write_facts()
+    encoder.tables.end_structure()
+
+
+def warn_left_out(left_out: dict[str, str], stacklevel: int) -> None:
+    if left_out:
+        reasons = " ".join(f"{key!r}: {reason}" for key, reason in left_out.items())
+        warnings.warn(
+            f"metadata was left out under the keys {list(left_out)}. {reasons}", MetadataWarning, stacklevel + 1
+        )

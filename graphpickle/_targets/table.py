@@ -1,0 +1,124 @@
+"""The built-in table of what any payload may name, and which names in a payload lie outside it. Imports no torch."""
+
+import functools
+import re
+from collections.abc import Iterator
+from importlib import resources
+from typing import NamedTuple
+
+from graphpickle._format.tables import Call, Graph, Tables
+from graphpickle._format.validate_values import LITERAL_TAGS
+
+OPERATORS = "torch.ops"
+ANY_RECEIVER = "*"
+"""The module of a method's or attribute's name, which may be looked up on any object: `*.numpy`."""
+
+_GETATTR = ("name", "builtins", "getattr")
+_TENSOR_TYPE = re.compile(r"torch\.((cuda|npu|xpu)\.)?(sparse\.)?[A-Z][A-Za-z0-9]*Tensor")
+_REFUSED_OPERATORS = frozenset(("aten.save", "aten.from_file", "aten.execute"))
+_REFUSED_NAMESPACES = frozenset(("debugprims", "prim", "static_runtime", "onnx", "cuda"))
+
+
+class Name(NamedTuple):
+    """Where an object is found: a module to import, and a dotted path inside it."""
+
+    module: str
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+
+@functools.cache
+def builtin_names() -> dict[str, str]:
+    """The section of builtin_names.txt in which each dotted name stands."""
+    sections: dict[str, str] = {}
+    listing = resources.files(__package__).joinpath("builtin_names.txt").read_text()
+    for section, module, names in re.findall(r"^\[(\w+) (\S+)\]\n([^[]*)", listing, re.MULTILINE):
+        sections.update(dict.fromkeys([f"{module}.{name}" for name in names.split()], section))
+    return sections
+
+
+def is_listed(name: Name) -> bool:
+    """Whether any payload may use this name, if this process has something of that name."""
+    section = builtin_names().get(str(name))
+    if section is not None or name.module != OPERATORS:
+        return section not in (None, "refused")
+    namespace, operator, *_ = [*name.path.split("."), ""]
+    return (
+        namespace not in (*_REFUSED_NAMESPACES, "higher_order") and f"{namespace}.{operator}" not in _REFUSED_OPERATORS
+    )
+
+
+def unlisted_names(tables: Tables) -> list[Name]:
+    """What the structure names beyond the table. Metadata never needs trust."""
+    names = [name for name in _named_objects(tables) if not is_listed(name)]
+    for graph in tables.graphs:
+        names.extend(_unlisted_members(tables, graph))
+    return sorted(set(names))
+
+
+def _named_objects(tables: Tables) -> Iterator[Name]:
+    values = tables.structure_values()
+    getattr_entries = set()
+    for index, entry in enumerate(values):
+        if entry == _GETATTR:
+            getattr_entries.add(index)
+        elif entry[0] == "name":
+            yield Name(*entry[1:])
+        elif entry[0] == "operator":
+            yield Name(OPERATORS, entry[1])
+        elif entry[0] == "script_object":
+            module, _, path = str(entry[1]).rpartition(".")
+            yield Name(module, path)
+    # getattr is safe only as a target, where its second argument is checked. As a value it could be given any.
+    if getattr_entries:
+        operands = {operand for entry in values if entry[0] not in LITERAL_TAGS for operand in entry[1:]}
+        if getattr_entries & (operands | {tables.root} | {call.annotation for call in tables.calls}):
+            yield Name(*_GETATTR[1:])
+
+
+def _unlisted_members(tables: Tables, graph: Graph) -> Iterator[Name]:
+    unlisted = {index: name for index in set(graph.calls) if (name := _unlisted_member(tables, tables.calls[index]))}
+    if not unlisted:
+        return
+    # The fields of what the caller passes in, or of what trusted code returns, are in no table.
+    users_own: list[bool] = []
+    for index, (_, call, inputs) in zip(graph.calls, tables.nodes(graph), strict=True):
+        first = tables.items(call.args)[:1]
+        on_users_own = bool(first) and tables.tag(first[0]) == "input" and users_own[inputs[tables.items(first[0])[0]]]
+        target = tables.items(call.target)
+        reads_part = target in (_GETATTR[1:], ("operator", "getitem"))
+        if index in unlisted and not (reads_part and on_users_own and _is_field(unlisted[index])):
+            yield unlisted[index]
+        users_own.append(
+            (call.op == "placeholder" and not first)
+            or call.op == "call_module"
+            or (reads_part and on_users_own)
+            or (
+                tables.tag(call.target) == "name" and not reads_part and builtin_names().get(str(Name(*target))) is None
+            )
+        )
+
+
+def _unlisted_member(tables: Tables, call: Call) -> Name | None:
+    """The method or attribute that the call uses, unless it is in the table."""
+    if call.op == "call_method":
+        member = call.target
+        arguments = [*tables.items(call.args)[1:], *tables.items(call.kwargs)[1::2]]
+        texts = [text for text in map(tables.constant, arguments) if isinstance(text, str)]
+        if member == "type" and not all(map(_TENSOR_TYPE.fullmatch, texts)):
+            return Name(ANY_RECEIVER, "type")
+    elif call.op == "call_function" and tables.items(call.target) == _GETATTR[1:]:
+        member = tables.constant(tables.items(call.args)[1]) if len(tables.items(call.args)) > 1 else None
+        if not (isinstance(member, str) and member.isidentifier()):
+            return Name(*_GETATTR[1:])
+    else:
+        return None
+    name = Name(ANY_RECEIVER, str(member))
+    return None if is_listed(name) else name
+
+
+def _is_field(name: Name) -> bool:
+    is_plain = name.module == ANY_RECEIVER and name.path.isascii() and not name.path.startswith("_")
+    return is_plain and builtin_names().get(str(name)) != "refused"

@@ -1,0 +1,160 @@
+"""What nn.Module and GraphModule keep in their __dict__."""
+
+import functools
+import itertools
+import operator
+import threading
+from collections import OrderedDict
+from typing import Any
+
+from torch import fx, nn
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.nn.utils import parametrize
+from torch.utils.hooks import RemovableHandle
+
+from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
+
+PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
+MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
+
+_BLANK = vars(nn.Module())
+HOOK_TABLES = frozenset(name for name, value in _BLANK.items() if type(value) is OrderedDict and "hook" in name)
+CONTAINER_TYPES = {name: type(value) for name, value in _BLANK.items() if isinstance(value, dict | set)}
+_SCALARS = {name: value for name, value in _BLANK.items() if name not in CONTAINER_TYPES}
+_INTERNAL = frozenset(_BLANK) - {"training"}
+_COMPILED_CALL = "_compiled_call_impl"  # Module.compile() only makes the same function faster
+_NOT_COPIED = frozenset((*_BLANK, _COMPILED_CALL))
+
+_compiling = threading.RLock()
+
+
+def blank_state() -> dict[str, Any]:
+    """The __dict__ of a module that holds nothing."""
+    state = {name: kind() for name, kind in CONTAINER_TYPES.items()}
+    state.update(_SCALARS)
+    return state
+
+
+def meaningful_state(state: dict[str, Any]) -> dict[str, Any]:
+    """The state, less what blank_state() supplies, with nn.Module's own entries first as they are after a load."""
+    kept = {name: state[name] for name in CONTAINER_TYPES if state.get(name)}
+    kept.update([(name, state[name]) for name, blank in _SCALARS.items() if state.get(name, blank) is not blank])
+    kept.update([pair for pair in state.items() if pair[0] not in _NOT_COPIED])
+    return kept
+
+
+@functools.lru_cache(maxsize=1024)
+def has_own_getstate(cls: type) -> bool:
+    # The quantized layers' version drops their children and hooks, and their packed weights can be saved directly.
+    owner = next((base for base in cls.__mro__ if "__getstate__" in vars(base)), object)
+    return owner not in (object, nn.Module, fx.GraphModule) and not owner.__module__.startswith("torch.ao.")
+
+
+@functools.lru_cache(maxsize=1024)
+def has_own_setstate(cls: type) -> bool:
+    owner = next(base for base in cls.__mro__ if "__setstate__" in vars(base))
+    return owner is not nn.Module and not owner.__module__.startswith("torch.ao.")
+
+
+@functools.lru_cache(maxsize=1024)
+def reserved_names(cls: type) -> frozenset[str]:
+    """Names that an instance may not hold, because torch's own code would call them, or be misled by them."""
+    names = {"forward", _COMPILED_CALL, "_wrapped_call"}
+    for base in cls.__mro__:
+        if base.__module__.partition(".")[0] in ("torch", "builtins"):
+            names.update(name for name, value in vars(base).items() if hasattr(value, "__get__"))
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=1024)
+def has_slots(cls: type) -> bool:
+    return any(vars(base).get("__slots__") for base in cls.__mro__)
+
+
+def instance_class(module: nn.Module) -> type:
+    """The module's class, below the one that parametrizations make."""
+    return type(module).__bases__[0] if parametrized_names(module) else type(module)
+
+
+def declared_class(module: nn.Module) -> type:
+    """The class that the user wrote, below the one that each GraphModule has to itself."""
+    cls = instance_class(module)
+    if cls.__qualname__.endswith(".GraphModuleImpl"):
+        cls = cls.__bases__[0]
+    return fx.GraphModule if cls is _LazyGraphModule else cls
+
+
+def parametrized_names(module: nn.Module) -> list[str]:
+    cls = type(module)
+    if cls.__module__ != parametrize.__name__ or not cls.__name__.startswith("Parametrized"):
+        return []
+    return [name for name, value in vars(cls).items() if isinstance(value, property)]
+
+
+def parametrize_class(module: nn.Module, names: list[str]) -> None:
+    """Give the module the properties that compute these tensors, without running the parametrizations."""
+    parametrize._inject_new_class(module)
+    for name in names:
+        parametrize._inject_property(module, name)
+
+
+def member(module: nn.Module, name: str, missing: object) -> Any:
+    """The parameter, buffer, child or plain attribute of that name, found without running any code."""
+    state = vars(module)
+    if name in state:
+        is_derived = name in DERIVED_MODULE_ATTRIBUTES and isinstance(module, fx.GraphModule)
+        return missing if is_derived or name in _INTERNAL else state[name]
+    for table in MEMBER_TABLES:
+        if name in state[table]:
+            return state[table][name]
+    return missing
+
+
+def new_hook_id() -> int:
+    """An id that no hook registered later will take."""
+    return RemovableHandle(OrderedDict()).id
+
+
+def new_graph_module(cls: type, class_name: str) -> fx.GraphModule:
+    module = fx.GraphModule.__new__(cls)  # type: ignore[arg-type]
+    type(module).__name__ = class_name
+    vars(module).update(blank_state())
+    vars(module).update(
+        {name: value.copy() if value is not None else None for name, value in _graph_defaults().items()}
+    )
+    return module
+
+
+def attach_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
+    """Like `module.graph = graph`, but code is generated when it is first needed."""
+    vars(module)["_graph"] = graph
+    graph.owning_module = module
+    cls = instance_class(module)
+    for name in ("forward", "_code", "_lineno_map", "_prologue_start"):
+        setattr(cls, name, _GeneratedOnUse(module, cls, name))
+
+
+class _GeneratedOnUse:
+    """Sits on the class that each GraphModule has to itself, until the first use of the attribute compiles the graph.
+
+    torch's _LazyGraphModule would run the module's hooks twice on the first call, and cannot serve for a subclass.
+    """
+
+    def __init__(self, module: fx.GraphModule, cls: type, name: str) -> None:
+        self._module, self._cls, self._name = module, cls, name
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        with _compiling:
+            if isinstance(vars(self._cls).get(self._name), _GeneratedOnUse) and self._name not in vars(self._module):
+                self._module.recompile()
+        if self._name != "forward":
+            return vars(self._module)[self._name]
+        return vars(type(self._module))["forward"].__get__(instance, owner)
+
+
+@functools.cache
+def _graph_defaults() -> dict[str, Any]:
+    """The empty lists, dicts and Nones that GraphModule.__init__ adds in this version of torch."""
+    state = vars(fx.GraphModule(nn.Module(), fx.Graph()))
+    added = itertools.filterfalse(functools.partial(operator.contains, _BLANK), state)
+    return {name: state[name] for name in added if state[name] is None or state[name] in ([], {})}

@@ -1,0 +1,18 @@
+"""The entries of meta["from_node"]."""
+
+from typing import Any
+
+from torch.fx.traceback import NodeSource, NodeSourceAction
+
+
+def source_parts(source: Any) -> tuple[str, str, Any, list[Any]]:
+    """The pass, the actions joined by "+", the node's description or None, and the earlier sources."""
+    return source.pass_name, "+".join([action.name for action in source.action]), source.node_info, source.from_node
+
+
+def make_source(pass_name: str, actions: str, node: tuple[str, str, int] | None, earlier: list[Any]) -> NodeSource:
+    source = NodeSource(None, pass_name, [NodeSourceAction[name] for name in actions.split("+") if name])
+    if node is not None:
+        source.node_info = NodeSource.NodeInfo(*node)
+    source.from_node = earlier
+    return source
