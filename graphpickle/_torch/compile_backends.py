@@ -1,0 +1,177 @@
+"""Running a torch.compile backend so that its result can be stored, and bringing such a result back."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch._inductor.config
+from torch._dynamo.aot_compile_types import SerializableCallable
+from torch._dynamo.utils import get_metrics_context
+from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+from torch._guards import TracingContext, tracing
+from torch._inductor.output_code import CompiledFxGraph
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from graphpickle._torch.compile_kernels import Libraries, extract_kernels, load_kernels
+from graphpickle._torch.compile_values import Uncacheable
+
+_STORABLE_RESULT = {
+    "bypass_autograd_cache_key": True,
+    "bundled_autograd_cache": True,
+    "force_autograd_cache": True,
+    "force_non_lazy_backward_lowering": True,
+    # The backward is compiled before it is known whether the caller will retain the graph.
+    "donated_buffer": False,
+    # AOTAutograd's own cache misses changes, such as to a custom operator's backward, and would pass them on.
+    "enable_autograd_cache": False,
+    "enable_remote_autograd_cache": False,
+}
+# Their nodes refer to kernels and functions by position in a table of this process.
+_SIDE_TABLE_OPERATORS = ("triton_kernel_wrapper", "flat_apply", "invoke_leaf_function", "inductor_compiled_code")
+
+
+class Backend:
+    def __init__(self, backend: Any, mode: str | None, options: Mapping[str, Any] | None, dynamic: bool | None) -> None:
+        if backend is None:
+            backend = getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
+        self.choice = backend
+        """The name of one of torch's backends, or else the backend itself."""
+        self._compiler: Any
+        if backend == "inductor":
+            self._compiler = torch._TorchCompileInductorWrapper(mode, options and dict(options), dynamic)
+        else:
+            self._compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
+            function = self._compiler.compiler_fn
+            if not isinstance(backend, str) or not function.__module__.startswith("torch."):
+                self.choice = function
+        self._inductor_settings = getattr(self._compiler, "config", {})
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        return self._compiler(graph, inputs)
+
+    def compile_storable(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        with torch._functorch.config.patch(_STORABLE_RESULT):
+            return self._compiler(graph, inputs)
+
+    def require_storable(self, graph: torch.fx.GraphModule | None) -> None:
+        if self._inductor_settings.get("freezing", torch._inductor.config.freezing) and not torch.is_grad_enabled():
+            raise Uncacheable("freezing builds the weights into the compiled code")
+        for node in graph_nodes(graph):
+            if node.op == "call_module":
+                raise Uncacheable(f"Dynamo keeps the module {node.target} inside the graph")
+            if isinstance(node.target, torch._ops.HigherOrderOperator):
+                if node.target.name().startswith(_SIDE_TABLE_OPERATORS):
+                    raise Uncacheable(f"{node.target.name()} refers to code by a number of this process")
+
+    def restore(self, stored: "Bundle | CustomResult") -> Callable[..., Any]:
+        if isinstance(stored, CustomResult):
+            return stored.kind.deserialize_compile_artifacts(stored.data)
+        load_kernels(stored.libraries)
+        # A context of its own, since the present one may be that of a trace with other symbols.
+        context = TracingContext(FakeTensorMode(shape_env=ShapeEnv()))
+        with torch._inductor.config.patch(self._inductor_settings), get_metrics_context(), tracing(context):
+            return deserialize_bundled_cache_entry(stored.entry)
+
+
+@dataclasses.dataclass
+class Bundle:
+    """AOTAutograd's forward, backward and wrappers."""
+
+    entry: Any
+    libraries: Libraries
+
+
+class CpuGraph:
+    """Stands in for a CompiledFxGraph, which torch would load by a route that imports the whole compiler."""
+
+    _boxed_call = True
+
+    def __init__(self, graph: Any) -> None:
+        self.graph = graph
+
+    def post_compile(self, inputs: Any, constants: Any, options: Any) -> None:
+        self.graph.after_deserialization(constants)
+        self.graph.post_compile(inputs, constants, options)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        return self.graph.current_callable(inputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("graph"), name)
+
+
+@dataclasses.dataclass
+class CustomResult:
+    kind: Any
+    data: bytes
+
+
+def storable_form(compiled: Any) -> Bundle | CustomResult | torch.fx.GraphModule:
+    for candidate in (compiled, getattr(compiled, "__self__", None), getattr(compiled, "graph_module", None)):
+        if isinstance(candidate, torch.fx.GraphModule):
+            return candidate
+    if getattr(compiled, "serialize", None) is not None:
+        with torch._functorch.config.patch(bundled_autograd_cache=True):
+            entry = copy.copy(compiled.serialize())
+        if entry is None:
+            raise Uncacheable("AOTAutograd cannot save this graph")
+        libraries: Libraries = {}
+        for field in ("compiled_fw", "compiled_bw"):
+            part = copy.copy(getattr(entry, field))
+            if part is not None and isinstance(part.result, CompiledFxGraph):
+                part.result = copy.copy(part.result)
+                libraries |= extract_kernels(part.result)
+                if set(part.result.device_types) <= {"cpu"}:
+                    part.result = CpuGraph(part.result)
+                setattr(entry, field, part)
+        return Bundle(entry, libraries)
+    if isinstance(compiled, SerializableCallable):
+        return CustomResult(type(compiled), type(compiled).serialize_compile_artifacts(compiled))
+    raise Uncacheable("the backend's result cannot be saved")
+
+
+def graph_nodes(graph: torch.fx.GraphModule | None) -> Iterator[torch.fx.Node]:
+    """Those of its subgraphs too."""
+    for module in graph.modules() if graph is not None else ():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from module.graph.nodes
+
+
+def count_overlap_guards() -> int:
+    """How many guards AOTAutograd has added to the present trace."""
+    return len(TracingContext.get().guards_context.aotautograd_guards)
+
+
+def size_conditions(inputs: list[Any]) -> str:
+    """What the present trace assumes of the symbolic sizes among `inputs`, as an expression."""
+    sizes, shape_env = _symbolic_sizes(inputs), _shape_env()
+    return shape_env.produce_guards_expression(sizes, guards=shape_env.get_pruned_guards(sizes)) or "True"
+
+
+def sizes_satisfy(conditions: str, inputs: list[Any]) -> bool:
+    hints = [size.node.hint for size in _symbolic_sizes(inputs)]
+    return bool(_shape_env().evaluate_guards_expression(conditions, hints))
+
+
+def guard_sizes(conditions: str, inputs: list[Any]) -> None:
+    """Evaluating the conditions on symbols makes them guards of the present trace."""
+    bool(_shape_env().evaluate_guards_expression(conditions, _symbolic_sizes(inputs)))
+
+
+def static_addresses(graph: torch.fx.GraphModule) -> list[Any]:
+    """Which inputs are promised to stay where they are, which the backend relies on."""
+    inputs = graph.graph.find_nodes(op="placeholder")
+    return [node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") for node in inputs]
+
+
+def _symbolic_sizes(inputs: list[Any]) -> list[torch.SymInt]:
+    return [value for value in inputs if isinstance(value, torch.SymInt) and value.node.hint is not None]
+
+
+def _shape_env() -> Any:
+    fake_mode: Any = TracingContext.get().fake_mode
+    return fake_mode.shape_env

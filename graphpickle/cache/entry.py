@@ -1,0 +1,91 @@
+"""One stored entry: a checksum, a signature, a header and a body."""
+
+import dataclasses
+import hashlib
+import hmac
+import struct
+import time
+
+import msgpack
+import xxhash
+
+MAGIC = b"GPCACHE1"
+LABEL_LENGTH = 200
+HEAD_BYTES = 2048
+"""Enough of an entry's start to hold its whole header."""
+
+_PREFIX = struct.Struct("<8s16s32sH")  # magic, checksum, signature, length of the header
+_UNSIGNED = bytes(32)
+
+
+class DamagedEntry(Exception):
+    """The bytes are not the entry that was asked for."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """What a listing shows. Times are seconds since the epoch."""
+
+    name: str
+    kind: str
+    key: str
+    size: int
+    created: float
+    expires: float | None
+    last_used: float | None = None
+    shared: bool = False
+
+    @property
+    def expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
+
+
+def entry_name(*parts: str) -> str:
+    """The name under which a key is stored: a hash, so no key becomes a path."""
+    return hashlib.sha256(msgpack.packb([part.encode(errors="surrogatepass") for part in parts])).hexdigest()
+
+
+def pack_entry(name: str, kind: str, key: str, body: bytes, ttl: float | None, signing_key: bytes | None) -> bytes:
+    now = time.time()
+    label = key[:LABEL_LENGTH].encode(errors="backslashreplace").decode()
+    header = msgpack.packb([name, kind, label, len(body), now, None if ttl is None else now + ttl])
+    content = header + body
+    signature = hmac.digest(signing_key, content, "sha256") if signing_key else _UNSIGNED
+    return _PREFIX.pack(MAGIC, xxhash.xxh3_128_digest(content), signature, len(header)) + content
+
+
+def read_header(name: str, head: bytes) -> Entry:
+    """Describe an entry from its first bytes, which are not verified."""
+    try:
+        magic, _, _, length = _PREFIX.unpack_from(head)
+        stored_name, kind, key, size, created, expires = msgpack.unpackb(head[_PREFIX.size : _PREFIX.size + length])
+        expires = None if expires is None else float(expires)
+        entry = Entry(name, str(kind), str(key), _PREFIX.size + length + size, float(created), expires)
+    except (struct.error, ValueError, TypeError) as error:
+        raise DamagedEntry("its header cannot be read") from error
+    if magic != MAGIC or stored_name != name:
+        raise DamagedEntry("it is not the entry of this key")
+    return entry
+
+
+def unpack_entry(name: str, data: bytes) -> tuple[Entry, bytes]:
+    entry = read_header(name, data)
+    _, checksum, _, length = _PREFIX.unpack_from(data)
+    if xxhash.xxh3_128_digest(memoryview(data)[_PREFIX.size :]) != checksum:
+        raise DamagedEntry("its checksum does not match")
+    return entry, data[_PREFIX.size + length :]
+
+
+def is_signed(data: bytes, signing_key: bytes) -> bool:
+    """The signature covers the header, so it holds for one name and one expiry time only."""
+    signature = _PREFIX.unpack_from(data)[2]
+    return hmac.compare_digest(signature, hmac.digest(signing_key, memoryview(data)[_PREFIX.size :], "sha256"))
+
+
+def listed(name: str, head: bytes, size: int) -> Entry:
+    """An entry for a listing, where a damaged one is shown too."""
+    try:
+        entry = read_header(name, head)
+    except DamagedEntry:
+        entry = None
+    return entry if entry and entry.size == size else Entry(name, "damaged", "", size, 0.0, None)

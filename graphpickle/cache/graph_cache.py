@@ -1,0 +1,253 @@
+"""The public cache. Torch is imported only by the calls that handle graphs."""
+
+import contextlib
+import logging
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import platformdirs
+
+from graphpickle._format.files import clean_path
+from graphpickle.cache.entry import LABEL_LENGTH, Entry, entry_name
+from graphpickle.cache.folder import Folder
+from graphpickle.cache.shared import SharedStore
+from graphpickle.cache.store import Store
+from graphpickle.cache.tally import Stats, Tally
+from graphpickle.errors import CacheError, LimitError, PayloadError, UnsupportedValueError, UsageError
+from graphpickle.options import Options
+
+log = logging.getLogger("graphpickle.cache")
+
+DEFAULT_MAX_BYTES = 10 << 30
+_ABSENT = object()
+
+
+class GraphCache:
+    """Keeps graphs, exported programs and compiled functions for later processes and other machines.
+
+    `location` is a folder, a `redis://` URL or an object-storage URL such as `s3://`. In front of a URL stands the
+    folder `local`. `max_bytes` bounds the folder, `ttl` is the life of new entries in seconds, and `timeout` bounds
+    each wait for a server, whose client receives `storage_options`. With a `secret`, only signed entries are read.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | None = None,
+        *,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        secret: str | bytes | None = None,
+        ttl: float | None = None,
+        timeout: float = 5.0,
+        local: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        max_bytes, timeout = _size(max_bytes), _seconds("timeout", timeout)
+        ttl = None if ttl is None else _seconds("ttl", ttl)
+        signing_key = _secret(secret)
+        configured = os.environ.get("GRAPHPICKLE_CACHE", "").strip()
+        default = _place(configured or platformdirs.user_cache_path("graphpickle"))
+        place = default if location is None else _place(location)
+        shared = None
+        if isinstance(place, str):
+            shared = SharedStore(place, timeout, storage_options or {})
+            base = default if isinstance(default, Path) else platformdirs.user_cache_path("graphpickle")
+            # Two servers may hold different things under one key, so each has its own folder.
+            identity = entry_name(shared.address, *re.findall(r"[?&]db=(\d+)", place))[:16]
+            place = base / f"shared-{identity}" if local is None else clean_path(local)
+        elif local is not None or storage_options:
+            raise UsageError("local= and storage_options= apply to a URL, and this cache is a folder. Leave them out.")
+        self._store = Store(Folder(place, max_bytes), shared, signing_key, ttl)
+        self._tally = Tally()
+
+    def __repr__(self) -> str:
+        return f"GraphCache({self.location!r})"
+
+    @property
+    def location(self) -> str:
+        """The folder, or the URL without its credentials."""
+        return self._store.shared.address if self._store.shared else str(self._store.folder.path)
+
+    def put(self, key: Any, obj: Any, options: Options | None = None, *, ttl: float | None = None) -> None:
+        """Store `obj`, as `dumps(obj, options)` saves it, under a string or a graph."""
+        from graphpickle.pickler import dumps
+
+        ttl = None if ttl is None else _seconds("ttl", ttl)
+        name, label = _identify(key)
+        self._store.write(name, "graph", label, dumps(obj, options), ttl)
+
+    def get(self, key: Any, fake_mode: Any = None, *, default: Any = None, **load_arguments: Any) -> Any:
+        """What is stored under `key`, or `default`. The other arguments are those of `loads`."""
+        name, label = _identify(key)
+        value = self._load(name, {"fake_mode": fake_mode, **load_arguments})
+        self._count(label, value)
+        return default if value is _ABSENT else value
+
+    def get_or_create(
+        self,
+        key: Any,
+        build: Callable[[], Any],
+        options: Options | None = None,
+        *,
+        ttl: float | None = None,
+        **load_arguments: Any,
+    ) -> Any:
+        """`get`, but a miss stores and returns `build()`. Of the processes that share a folder, one builds."""
+        from graphpickle.pickler import dumps, loads
+
+        if not callable(build):
+            raise UsageError(f"build is a {type(build).__name__}. Pass a function that makes the object to store.")
+        ttl = None if ttl is None else _seconds("ttl", ttl)
+        name, label = _identify(key)
+        with contextlib.ExitStack() as stack:
+            value = self._load(name, load_arguments)
+            if value is _ABSENT:
+                stack.enter_context(self._store.folder.lock(name))
+                value = self._load(name, load_arguments)
+            self._count(label, value)
+            if value is not _ABSENT:
+                return value
+            value = build()
+            try:
+                payload = dumps(value, options)
+            except UnsupportedValueError as error:
+                if load_arguments:  # They take effect only through a payload.
+                    raise
+                log.warning("%r is not cached: %s", label, error)
+                return value
+            self._store.write(name, "graph", label, payload, ttl)
+        return loads(payload, **load_arguments) if load_arguments else value
+
+    def export(
+        self,
+        model: Any,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        trusted: Any = (),
+        **options: Any,
+    ) -> Any:
+        """`torch.export.export(model, args, kwargs, **options)`, skipped on a hit. No weights are stored."""
+        from graphpickle.cache.exporting import cached_export
+
+        return cached_export(self._store, self._tally, model, args, kwargs, trusted, options)
+
+    def compile(self, model: Any = None, **options: Any) -> Any:
+        """`torch.compile(model, **options)`, whose work is skipped on a hit. Also a decorator."""
+        if model is None:
+            return lambda model: self.compile(model, **options)
+        from graphpickle.cache.wrappers import cached_compile
+
+        return cached_compile(self._store, self._tally, model, options)
+
+    def explain_miss(self) -> list[str]:
+        """Why this object's latest miss was one: the parts of the key that differed from the nearest entry."""
+        return list(self._tally.reasons)
+
+    def stats(self) -> Stats:
+        entries, folder = self.entries(local_only=True), self._store.folder
+        size = sum(entry.size for entry in entries)
+        hits, misses = self._tally.hits, self._tally.misses
+        return Stats(self.location, str(folder.path), len(entries), size, folder.max_bytes, hits, misses)
+
+    def entries(self, *, local_only: bool = False) -> list[Entry]:
+        """The folder's entries, most recently used first, and then the shared store's."""
+        with self._maintaining():
+            return self._store.entries(local_only)
+
+    def prune(self, max_bytes: int | None = None, *, local_only: bool = False) -> int:
+        """Remove expired and damaged entries, then shrink the folder to `max_bytes`. Returns how many went."""
+        folder = self._store.folder
+        max_bytes = folder.max_bytes if max_bytes is None else _size(max_bytes)
+        with self._maintaining():
+            useless = [entry for entry in self._store.entries(local_only) if entry.expired or entry.kind == "damaged"]
+            for entry in useless:
+                self._store.delete(entry)
+            return len({entry.name for entry in useless}.union(folder.evict(max_bytes)))
+
+    def clear(self, *, local_only: bool = False) -> int:
+        """Remove every entry, from the shared store too unless `local_only`. Returns how many went."""
+        with self._maintaining():
+            entries = self._store.entries(local_only)
+            for entry in entries:
+                self._store.delete(entry)
+            self._store.folder.remove_leftovers(older_than=0)
+        return len({entry.name for entry in entries})
+
+    def _load(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        from graphpickle.pickler import loads
+
+        for found in self._store.copies(name, "graph"):
+            try:
+                return loads(found.body, **arguments)
+            except LimitError:
+                raise
+            except PayloadError as error:
+                log.warning("cache entry %s cannot be loaded and counts as a miss: %s", name[:12], error)
+        return _ABSENT
+
+    def _count(self, label: str, value: Any) -> None:
+        if value is _ABSENT:
+            self._tally.miss(repr(label), ["no valid entry has this key"])
+        else:
+            self._tally.hit(repr(label))
+
+    @contextlib.contextmanager
+    def _maintaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CacheError(f"cannot use the cache folder: {error}. Check its owner and permissions.") from error
+
+
+def _identify(key: Any) -> tuple[str, str]:
+    """The entry's name, and the text that stands for the key in listings."""
+    if isinstance(key, str):
+        return entry_name("text", key), key[:LABEL_LENGTH]
+    from graphpickle.tools.fingerprint import fingerprint
+
+    digest = fingerprint(key)
+    return entry_name("fingerprint", digest), f"{type(key).__name__} {digest}"
+
+
+def _place(location: object) -> Path | str:
+    """A folder, or the URL of a shared store."""
+    if not isinstance(location, str | os.PathLike) or not str(location).strip():
+        shown = "empty" if isinstance(location, str) else f"of type {type(location).__name__}"
+        raise UsageError(f"the cache's location is {shown}. Pass a folder, a URL, or None for the default.")
+    if isinstance(location, str):
+        location = location.strip()
+        if location.lower().startswith("file://"):
+            return clean_path(unquote(urlsplit(location).path))
+        if re.match(r"[A-Za-z][\w+.-]*://", location):
+            return location
+    return clean_path(location)
+
+
+def _secret(secret: object) -> bytes | None:
+    if secret is None:
+        secret = os.environ.get("GRAPHPICKLE_CACHE_SECRET", "").strip() or None
+        if secret is None:
+            return None
+    if isinstance(secret, str):
+        secret = os.fsencode(secret.strip())
+    if not isinstance(secret, bytes) or not secret:
+        raise UsageError("secret= is empty or is not text. Pass a long random string, or None to sign nothing.")
+    return secret
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise UsageError(f"max_bytes={value!r} is not a size. Pass a number of bytes, such as 10 * 2**30.")
+    return math.floor(value)
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise UsageError(f"{name}={value!r} is not a duration. Pass a number of seconds above zero.")
+    return float(value)
