@@ -248,7 +248,20 @@ def members() -> Iterator[str]:
     for result in torch.return_types.all_return_types:
         yield from result.__match_args__
     yield from torch.nn.utils.rnn.PackedSequence._fields
-    yield from ["primal", "tangent", "offsets", "lengths", "npu", "is_npu", "wait", "to_local", "full_tensor", "training", "scale", "zero_point"]
+    yield from [
+        "primal",
+        "tangent",
+        "offsets",
+        "lengths",
+        "npu",
+        "is_npu",
+        "wait",
+        "to_local",
+        "full_tensor",
+        "training",
+        "scale",
+        "zero_point",
+    ]
 
 
 def refused_members() -> Iterator[str]:

@@ -24,11 +24,14 @@ _NUMPY_KINDS = "biufc"
 
 @encodes(int, bool, float, bytes)
 def _encode_constant(encoder: Encoder, value: Any) -> Operand:
+    if id(value) in encoder.operands:
+        return encoder.operands[id(value)]
     kind = type(value)
     if kind is int and not -(1 << 63) <= value < 1 << 63:
         return encoder.intern(("big_int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)))
     # -0.0 == 0.0 and 1 == True, so constants are interned by type and bits, not by equality.
-    return encoder.intern(("const", value), (kind, float_bits(value) if kind is float else value))
+    operand = encoder.intern(("const", value), (kind, float_bits(value) if kind is float else value))
+    return encoder.remember(value, operand)
 
 
 decodes("const")(lambda _, value: value)

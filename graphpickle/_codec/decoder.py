@@ -55,10 +55,11 @@ class Decoder:
     def decode(self, start: int, end: int) -> None:
         """Decode these entries, whose operands are all decoded by now."""
         objects = self.objects
-        for self.position, entry in enumerate(self.tables.values[start:end], start):
+        for position, entry in enumerate(self.tables.values[start:end], start):
+            self.position = position
             tag = entry[0]
             if tag in LITERAL_TAGS:
                 made = _DECODERS[tag](self, *entry[1:])
             else:
                 made = _DECODERS[tag](self, *[objects[x] if type(x) is int else x for x in entry[1:]])
-            objects[self.position] = made
+            objects[position] = made

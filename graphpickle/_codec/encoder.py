@@ -1,5 +1,6 @@
 """The state of one save, and the dispatch from a value's type to the function that encodes it."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -54,14 +55,14 @@ class Encoder:
         self.keep_alive: list[Any] = []  # so that no id() is reused during the save
         self._interned: dict[Any, int] = {}
         self._encoders = dict(_EXACT)
-        self._parts: dict[type, Any] = {}
+        self._parts: dict[Any, Any] = {}
         self._depth = 0
 
     def part(self, kind: Callable[["Encoder"], T]) -> T:
         """The state that one kind of value keeps for this save."""
         if kind not in self._parts:
-            self._parts[kind] = kind(self)  # type: ignore[index]
-        return self._parts[kind]  # type: ignore[index]
+            self._parts[kind] = kind(self)
+        return self._parts[kind]
 
     def value(self, value: Any) -> Operand:
         kind = type(value)
@@ -74,7 +75,8 @@ class Encoder:
 
     def reference(self, value: Any) -> int:
         """Like value(), for a column, which holds numbers alone."""
-        operand = self.value(value)
+        encode = self._encoders.get(type(value))
+        operand = self.value(value) if encode is None else encode(self, value)
         return operand if type(operand) is int else self.intern(("const", operand))
 
     def at(self, step: str, value: Any) -> Operand:
@@ -90,7 +92,7 @@ class Encoder:
             if self._depth > _MAX_DEPTH:
                 raise UnsupportedValueError(f"it is nested over {_MAX_DEPTH} deep. Flatten it.")
             for value in values:
-                operands.append(self.value(value))
+                operands.append(value if type(value) is str else self.value(value))
         except UnsupportedValueError as error:
             raise error.inside(step(len(operands))) from error.__cause__
         finally:
@@ -99,7 +101,7 @@ class Encoder:
 
     def pairs(self, mapping: Mapping[Any, Any], step: str = "[{!r}]") -> list[Operand]:
         """Keys and values in turn."""
-        flat = [part for pair in mapping.items() for part in pair]
+        flat = list(itertools.chain.from_iterable(mapping.items()))
         return self.items(flat, lambda index: step.format(flat[index & ~1]) if flat else "")
 
     def add(self, entry: Entry) -> int:

@@ -183,6 +183,7 @@ class GraphReader:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
         self._recipes: dict[int, Recipe] = {}
+        self._arguments: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
         self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
 
     def graph(self, index: int) -> fx.Graph:
@@ -209,17 +210,22 @@ class GraphReader:
             target = "*" * call.stars + expect(target, str, "a starred parameter")
         elif call.op == "call_function" and not callable(target):
             raise InvalidPayloadError("a node's target cannot be called")
-        leading = [item.k if type(item) is Slot else None for item in args[: call.arity]]
-        if leading == list(range(call.arity)) and not _has_slots((args[call.arity :], kwargs)):
-            return Recipe(call.op, target, annotation, call.arity, args[call.arity :], kwargs, None)
-        return Recipe(
-            call.op, target, annotation, call.arity, None, _NO_KWARGS, functools.partial(_fill, (args, kwargs))
-        )
+        key = (call.args, call.kwargs)
+        if key not in self._arguments:
+            self._arguments[key] = _argument_recipe(args, kwargs, call.arity)
+        return Recipe(call.op, target, annotation, call.arity, *self._arguments[key])
 
     def _finish(self, node: fx.Node, call: rows.Call) -> fx.Node:
         if call.wrapped:
             node.meta["is_wrapped"] = True
         return _inline(node, self._decoder.value(call.public_form)) if isinstance(node.target, Absent) else node
+
+
+def _argument_recipe(args: tuple[Any, ...], kwargs: dict[str, Any], arity: int) -> tuple[Any, Any, Any]:
+    leading = [item.k if type(item) is Slot else None for item in args[:arity]]
+    if leading == list(range(arity)) and not _has_slots((args[arity:], kwargs)):
+        return args[arity:], kwargs, None
+    return None, _NO_KWARGS, functools.partial(_fill, (args, kwargs))
 
 
 def _has_slots(template: Any) -> bool:

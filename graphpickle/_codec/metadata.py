@@ -41,6 +41,7 @@ class MetadataWriter:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._stacks: dict[tuple[Any, ...], int] = {}
+        self._frames: dict[Any, Operand] = {}
         self._descriptions: dict[tuple[Any, ...], int] = {}
         self._extents = encoder.part(SymbolWriter).extents
         self._identities: dict[Any, int] = {}  # Dynamo and NodeSource use id() as a key; these numbers replace it
@@ -115,24 +116,30 @@ class MetadataWriter:
             return self._encoder.intern(("list", *self._encoder.items(stack)))
         key = (kind, *(stack if is_list else stack.items()))
         try:
-            return self._stacks[key]
-        except (KeyError, TypeError):  # new, or holding something that cannot be hashed
-            pass
-        flat = stack if is_list else [part for name, frame in stack.items() for part in (self._frame_key(name), frame)]
-        index = self._encoder.intern((_STACK_TAGS[kind], *self._encoder.items(flat)))
-        # Equality is exact for names, classes and functions. It would take 1 for True.
-        frames = stack if is_list else stack.values()
-        if all(
-            type(frame) is tuple and all(type(part) is str or (callable(part) and part.__hash__) for part in frame)
-            for frame in frames
-        ):
-            self._stacks[key] = index
+            index = self._stacks.get(key)
+        except TypeError:  # it holds something that cannot be hashed
+            return self._encoder.reference(stack)
+        if index is None:
+            frames = list(map(self._frame, stack if is_list else stack.values()))
+            flat = frames if is_list else itertools.chain(*zip(map(self._frame_key, stack), frames, strict=True))
+            index = self._encoder.intern((_STACK_TAGS[kind], *flat))
+            if all(map(self._frames.__contains__, stack if is_list else stack.values())):
+                self._stacks[key] = index
         return index
 
-    def _frame_key(self, name: Any) -> Any:
+    def _frame(self, frame: Any) -> Operand:
+        operand = self._frames.get(frame)
+        if operand is None:
+            operand = self._encoder.value(frame)
+            # Equality is exact for names, classes and functions. It would take 1 for True.
+            if type(frame) is tuple and all(type(part) is str or callable(part) for part in frame):
+                self._frames[frame] = operand
+        return operand
+
+    def _frame_key(self, name: Any) -> Operand:
         """Dynamo keys a frame by id(module), with "@1" for a second call. No small number is an address."""
         if type(name) is not str or len(name) < 9 or not name[:9].isdigit():
-            return name
+            return self._encoder.value(name)
         address, at, call = name.partition("@")
         return f"{self._identities.setdefault(address, len(self._identities))}{at}{call}" if address.isdigit() else name
 

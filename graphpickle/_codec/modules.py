@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.fx.immutable_collections import immutable_dict
 from torch.utils.hooks import RemovableHandle
 
+from graphpickle._codec.containers import as_pairs
 from graphpickle._codec.decoder import Decoder, decodes, expect
 from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
 from graphpickle._codec.references import expect_class
@@ -47,7 +49,7 @@ def _encode_module(encoder: Encoder, module: nn.Module) -> Operand:
     if isinstance(module, fx.GraphModule):
         return _encode_graph_module(encoder, module, cls)
     shell = _encode_shell(encoder, module, ("module", encoder.value(cls)))
-    encoder.add(("module_state", shell, _encode_state(encoder, module, cls, ())))
+    encoder.add(("module_state", shell, None, *_encode_state(encoder, module, cls, ())))
     return shell
 
 
@@ -65,7 +67,7 @@ def _encode_graph_module(encoder: Encoder, module: fx.GraphModule, cls: type) ->
     outer, writer.owner, symbols.graph = writer.owner, module, module.graph
     try:
         derived = (*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(module.graph))
-        encoder.add(("module_state", shell, _encode_state(encoder, module, cls, derived), graph))
+        encoder.add(("module_state", shell, graph, *_encode_state(encoder, module, cls, derived)))
     finally:
         writer.owner, symbols.graph = outer, module.graph if outer is None else outer.graph
     return shell
@@ -78,36 +80,48 @@ def _encode_shell(encoder: Encoder, module: nn.Module, entry: tuple[Any, ...]) -
     return shell
 
 
-def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[str, ...]) -> Operand:
+def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[str, ...]) -> list[Operand]:
+    """The plain attributes, which like layers share, and then each table of members or hooks after its name."""
     state = cls.__getstate__(module) if modules.has_own_getstate(cls) else vars(module)
     if modules.has_slots(cls) and state is vars(module):
         raise UnsupportedValueError(f"{cls.__qualname__} has __slots__. Give it __getstate__ and __setstate__.")
     if type(state) is not dict:
         if not modules.has_own_setstate(cls):
-            raise UnsupportedValueError(
-                f"{cls.__qualname__}.__getstate__ returns no dict. Give the class __setstate__."
-            )
-        return encoder.intern(("tuple", encoder.at(".__getstate__()", state)))
-    state = modules.meaningful_state(state)
+            raise UnsupportedValueError(f"{cls.__qualname__}.__getstate__ returns no dict. Give it __setstate__.")
+        return [encoder.intern(("tuple", encoder.at(".__getstate__()", state)))]
+    attributes, tables = modules.split_state(state)
     for name in derived:
-        state.pop(name, None)
-    if name := _reserved_name(cls, state):
+        attributes.pop(name, None)
+    if reserved := _reserved_name(cls, attributes):
         raise UnsupportedValueError(
-            "an attribute replaces a method of the module. Delete it, and set it again after loading.", f".{name}"
+            "an attribute replaces a method of the module. Delete it, and set it again after loading.", f".{reserved}"
         )
+    operands: list[Operand] = []
+    for name, table in tables:
+        if name in _MEMBER_TYPES:
+            operands += name, encoder.add(("dict", *_members(encoder, _in_order(encoder, cls, name, table))))
+        else:
+            try:
+                operands += name, _encode_hooks(encoder, table) if name in modules.HOOK_TABLES else encoder.value(table)
+            except UnsupportedValueError as error:
+                raise error.inside(f".{name}") from None
+    ordered = dict(sorted(attributes.items())) if encoder.canonical else attributes
+    return [encoder.intern(("fixed_dict", *_members(encoder, ordered))), *operands]
+
+
+def _members(encoder: Encoder, members: dict[str, Any]) -> list[Operand]:
+    """Like Encoder.pairs, but modules may nest deeper than containers, since each loads as an empty shell."""
     flat: list[Operand] = []
-    name = ""
-    try:
-        for name, value in sorted(state.items()) if encoder.canonical else state.items():
-            if name in _MEMBER_TYPES:
-                flat += name, encoder.add(("dict", *encoder.pairs(_in_order(encoder, cls, name, value), ".{}")))
-            elif name in modules.HOOK_TABLES:
-                flat += name, _encode_hooks(encoder, value)
-            else:
-                flat += name, encoder.value(value)
-    except UnsupportedValueError as error:
-        raise error.inside("" if name in _MEMBER_TYPES else f".{name}") from error.__cause__
-    return encoder.intern(("fixed_dict", *flat))
+    known = encoder.operands
+    for name, value in members.items():
+        try:
+            if type(name) is not str:
+                raise UnsupportedValueError("the name of a module's member must be a string.")
+            operand = known.get(id(value))
+            flat += name, operand if type(operand) is int else encoder.value(value)
+        except UnsupportedValueError as error:
+            raise error.inside(f".{name}") from error.__cause__
+    return flat
 
 
 def _in_order(encoder: Encoder, cls: type, table: str, members: dict[str, Any]) -> dict[str, Any]:
@@ -141,6 +155,8 @@ def _path_problem(module: nn.Module, graph: fx.Graph) -> tuple[str, str] | None:
 
 def _member(module: nn.Module, name: str) -> Any:
     cls = type(module)
+    if name not in modules.GENERATED and not hasattr(cls, name):
+        return modules.member(module, name, _MISSING)
     # What a class defines is found before any child or tensor of that name.
     if name in modules.reserved_names(modules.declared_class(module)):
         return _MISSING
@@ -178,37 +194,41 @@ def _decode_parametrized(_: Decoder, module: nn.Module, *names: str) -> None:
     modules.parametrize_class(expect(module, nn.Module, "a parametrized module"), list(names))
 
 
+class CheckedAttributes(set[tuple[type, int]]):
+    """The pairs of a class and the id() of shared attributes that have been checked."""
+
+    def __init__(self, _: Decoder) -> None:
+        super().__init__()
+
+
 @decodes("module_state")
-def _decode_module_state(decoder: Decoder, module: nn.Module, state: Any, *graph: fx.Graph) -> None:
-    cls = modules.declared_class(expect(module, nn.Module, "the owner of a module's state"))
-    if graph:
-        modules.attach_graph(
-            expect(module, fx.GraphModule, "the owner of a graph"), expect(*graph, fx.Graph, "a graph")
-        )
-        vars(module).update(codegen.tree_specs(*graph))
-        decoder.final_checks.append(lambda: _check_paths(module, *graph))
-    if type(state) is tuple and not cls.__module__.startswith("torch."):
-        module.__setstate__(*state)
+def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, attributes: Any, *flat: Any) -> None:
+    cls, derived = type(module), set()
+    if graph is not None:
+        cls = modules.declared_class(expect(module, fx.GraphModule, "the owner of a graph"))
+        modules.attach_graph(module, expect(graph, fx.Graph, "a graph"))
+        vars(module).update(codegen.tree_specs(graph))
+        derived = {*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(graph)}
+        decoder.final_checks.append(lambda: _check_paths(module, graph))
+    if type(attributes) is tuple and modules.has_users_setstate(cls):
+        module.__setstate__(*attributes)
         return
-    _check_state(cls, state, (*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(*graph)) if graph else ())
-    if modules.has_own_setstate(cls):
-        module.__setstate__({**vars(module), **state})
-    else:
-        vars(module).update(state)
-
-
-def _check_state(cls: type, state: dict[str, Any], derived: tuple[str, ...]) -> None:
-    if name := _reserved_name(cls, expect(state, dict, "a module's state")) or next(
-        filter(state.__contains__, derived), None
-    ):
-        raise InvalidPayloadError(f"a module's state holds the reserved name {name!r}")
-    for name in modules.CONTAINER_TYPES.keys() & state.keys():
-        members = expect(state[name], modules.CONTAINER_TYPES[name], f"a module's {name}")
-        if name in _MEMBER_TYPES:
-            kind = _MEMBER_TYPES[name]
-            for key, member in members.items():
-                if type(key) is not str or not (member is None or isinstance(member, kind)):
-                    raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")
+    checked = decoder.part(CheckedAttributes)
+    if derived or (cls, id(attributes)) not in checked:
+        names = expect(attributes, immutable_dict, "a module's state").keys()
+        if name := _reserved_name(cls, attributes) or min(names & (derived | modules.CONTAINER_TYPES.keys()), default=""):
+            raise InvalidPayloadError(f"a module's state holds the reserved name {name!r}")
+        checked.add((cls, id(attributes)))
+    state = dict(vars(module)) if modules.has_own_setstate(cls) else vars(module)
+    state.update(attributes)
+    for name, table in as_pairs(flat):
+        state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
+        kind = _MEMBER_TYPES.get(name)
+        for key, member in table.items() if kind else ():
+            if type(key) is not str or not (member is None or isinstance(member, kind)):  # type: ignore[arg-type]
+                raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")
+    if state is not vars(module):
+        module.__setstate__(state)
 
 
 def _check_paths(module: nn.Module, graph: fx.Graph) -> None:

@@ -177,10 +177,8 @@ def _may_be_made(kind: type) -> bool:
 
 @decodes("new")
 def _decode_new(_: Decoder, kind: Any) -> Any:
-    if (
-        not _may_be_made(expect_class(kind, object, "an object"))
-        or (dataclasses.is_dataclass(kind)
-        and _is_builtin(kind))
+    if not _may_be_made(expect_class(kind, object, "an object")) or (
+        dataclasses.is_dataclass(kind) and _is_builtin(kind)
     ):
         raise InvalidPayloadError(f"an instance of {kind.__qualname__} may not be made from its state")
     return kind.__new__(kind)

@@ -29,10 +29,8 @@ class Encoded(NamedTuple):
     left_out: dict[str, str]  # by metadata key: why
 
     def storage_reader(self) -> StorageReader:
-        kinds = self.tables.storage_kinds
-        return StorageReader(
-            self.views, [s for s, kind in enumerate(self.tables.storages) if kinds[kind].source == DATA]
-        )
+        sources = [kind.source for kind in self.tables.storage_kinds]
+        return StorageReader(self.views, [s for s, kind in enumerate(self.tables.storages) if sources[kind] == DATA])
 
     def chunks(self, compress: bool, progress: Progress | None) -> Iterator[EncodedChunk]:
         reader = self.storage_reader()

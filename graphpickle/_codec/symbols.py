@@ -23,21 +23,21 @@ class SymbolWriter:
         self._writers: dict[int, Any] = {}  # by id() of the ShapeEnv
         self._names: set[str] = set()
         self._rows: dict[tuple[Any, ...], int] = {}
-        self._extents: dict[int, Extent] = {}  # by id() of the SymNode, which tensors of one size share
+        self._extents: dict[Any, Extent] = {}
         self.graph: fx.Graph | None = None  # a bare symbol belongs to the ShapeEnv of the graph that it is found near
 
     def extents(self, values: Any) -> tuple[Extent, ...]:
-        known = self._extents
-        return tuple(
-            [value if type(value) is int else known.get(id(value.node)) or self._extent(value) for value in values]
-        )
+        known, identity = self._extents, fake_modes.size_identity
+        try:
+            return tuple([value if type(value) is int else known[identity(value)] for value in values])
+        except (KeyError, AttributeError):
+            return tuple([value if type(value) is int else self._extent(value) for value in values])
 
     def _extent(self, value: torch.SymInt) -> Extent:
         # torch may turn a symbolic size that has become constant into an int at any time, so it is saved as one.
         constant = getattr(getattr(value.node, "expr", None), "is_Integer", False)
-        extent = self._extents[id(value.node)] = int(value.node.expr) if constant else ~self.number(value)
-        self._encoder.keep_alive.append(value.node)
-        return extent
+        extent = int(value.node.expr) if constant else ~self.number(value)
+        return self._extents.setdefault(fake_modes.size_identity(value), extent)
 
     def number(self, value: Any) -> int:
         node = value.node

@@ -6,6 +6,7 @@ import unicodedata
 
 KEYWORDS = frozenset(keyword.kwlist) | {"__debug__"}
 
+_ORDINARY_PATH = re.compile(r"\w+(\.\w+)*", re.ASCII)
 _ANNOTATION = re.compile(r"[\w.\[\], |]+", re.ASCII)
 
 
@@ -30,6 +31,8 @@ def is_quotable(text: object, quotes: str = "'\"") -> bool:
 
 def is_attribute_path(text: object) -> bool:
     """A dotted path to a child or tensor. FX writes `.name` for an identifier, and `getattr(_, "name")` otherwise."""
+    if type(text) is str and _ORDINARY_PATH.fullmatch(text) and "__" not in text:
+        return KEYWORDS.isdisjoint(text.split("."))
     return type(text) is str and all(
         is_identifier(part) and not is_dunder(part) if part.isidentifier() else part and is_quotable(part, '"')
         for part in text.split(".")

@@ -13,14 +13,18 @@ from graphpickle.errors import InvalidPayloadError
 
 # What may stand in an argument. FX prints it with repr(), so the set is closed.
 _ARGUMENT_LEAVES = frozenset(
-    ["const", "big_int", "ellipsis", "dtype", "device", "layout", "memory_format", "qscheme", "operator", "name", "symbolic", "input", "tensor", "enum", "complex", "range", "numpy_scalar", "bytearray", "triton"]
+    """const big_int ellipsis dtype device layout memory_format qscheme operator name symbolic input tensor enum
+    complex range numpy_scalar bytearray triton""".split()
 )
 _ARGUMENT_CONTAINERS = frozenset(["tuple", "fixed_list", "fixed_dict", "slice", "named_tuple", "size"])
-_OPAQUE_CONTAINERS = frozenset(["record", "set", "frozenset", "list", "dict"])  # FX does not look for nodes inside these
+_OPAQUE_CONTAINERS = frozenset(
+    ["record", "set", "frozenset", "list", "dict"]
+)  # FX does not look for nodes inside these
 _ANNOTATION_LEAVES = frozenset(("name", "ellipsis", "const", "enum"))
 
 # Names that generated code uses, and that a parameter would hide: always, or if the graph holds such a constant.
 _ALWAYS_USED = frozenset(("torch", "pytree", "fx_pytree"))
+_USED_BY_PATHS = frozenset(("self", "getattr"))
 _PRINTED_AS = {"device": "device", "slice": "slice", "complex": "complex", "range": "range", "ellipsis": "Ellipsis"}
 
 
@@ -39,7 +43,7 @@ class GraphValidator:
         self._tables = tables
         self._arguments: dict[Operand, _Argument] = {}
         self._annotations: set[Operand] = set()
-        self._names_used_by: dict[int, frozenset[str]] = {}
+        self._names_used_by: dict[Any, frozenset[str]] = {}
 
     def validate(self, graph: Graph, end: int) -> None:
         """`end` is the position of the graph's own entry: everything that it refers to comes earlier."""
@@ -62,8 +66,16 @@ class GraphValidator:
         self._validate_signature(graph, used)
 
     def _validate_call(self, call: Call, end: int) -> frozenset[str]:
+        require_operand(self._tables, call.target, end)
+        # Each call of a child has a target of its own, and most have the rest in common.
+        rest = (call.op, *call[2:], *map(type, call))
+        if rest not in self._names_used_by:
+            self._names_used_by[rest] = self._validate_arguments(call, end)
+        return self._names_used_by[rest] | self._validate_target(call)
+
+    def _validate_arguments(self, call: Call, end: int) -> frozenset[str]:
         tables = self._tables
-        for operand in (call.target, call.args, call.kwargs, call.annotation, call.public_form):
+        for operand in (call.args, call.kwargs, call.annotation, call.public_form):
             require_operand(tables, operand, end)
         if call.op not in NODE_OPS or tables.tag(call.args) != "tuple" or tables.tag(call.kwargs) != "fixed_dict":
             raise InvalidPayloadError("a node is malformed")
@@ -79,12 +91,11 @@ class GraphValidator:
         if call.public_form is not None and tables.tag(call.public_form) != "graph":
             raise InvalidPayloadError("a call's public form is not a graph")
         self._validate_annotation(call.annotation)
-        return args.names | kwargs.names | self._validate_target(call)
+        return args.names | kwargs.names
 
     def _validate_target(self, call: Call) -> frozenset[str]:
         """Returns the global names that the printed target uses."""
         tables, target = self._tables, call.target
-        count = len(tables.items(call.args))
         if call.op == "call_function":
             if tables.tag(target) not in ("name", "operator"):
                 raise InvalidPayloadError("the target is not a function, a class or an operator", ".target")
@@ -93,7 +104,8 @@ class GraphValidator:
         if call.op in ("get_attr", "call_module"):
             if not (isinstance(target, str) and text.is_attribute_path(target)):
                 raise InvalidPayloadError(f"FX cannot write the path {target!r} into code faithfully", ".target")
-            return frozenset(["self"] if text.is_dotted_name(target) else ["self", "getattr"])
+            return _USED_BY_PATHS
+        count = len(tables.items(call.args))
         if call.op == "placeholder":
             valid = (target is None or text.is_identifier(target)) and count <= 1 and not call.arity
         elif call.op == "call_method":

@@ -12,14 +12,17 @@ from graphpickle.options import Limits
 
 ATOMS = ("true", "false", "oo", "-oo", "int_oo", "-int_oo", "nan")
 SYMPY_FUNCTIONS = frozenset(
-    ["Add", "Mul", "Pow", "Equality", "Unequality", "LessThan", "StrictLessThan", "GreaterThan", "StrictGreaterThan", "And", "Or", "Not", "Xor", "ITE", "Piecewise", "ExprCondPair", "Abs", "floor", "ceiling", "sympy.Max", "sympy.Min", "sympy.Mod"]
+    """Add Mul Pow Equality Unequality LessThan StrictLessThan GreaterThan StrictGreaterThan And Or Not Xor ITE
+    Piecewise ExprCondPair Abs floor ceiling sympy.Max sympy.Min sympy.Mod""".split()
 )
 TORCH_FUNCTIONS = frozenset(
-    ["FloorDiv", "CleanDiv", "ModularIndexing", "Where", "PythonMod", "Mod", "CeilToInt", "FloorToInt", "LShift", "RShift", "Max", "Min", "PowByNatural", "FloatPow", "FloatTrueDiv", "IntTrueDiv", "IsNonOverlappingAndDenseIndicator", "TruncToFloat", "TruncToInt", "RoundToInt", "RoundDecimal", "ToFloat", "Identity"]
-    + [f"OpaqueUnaryFn_{name}" for name in ["sqrt", "cos", "cosh", "sin", "sinh", "tan", "tanh", "asin", "acos", "atan", "exp", "log", "asinh", "log2"]]
+    """FloorDiv CleanDiv ModularIndexing Where PythonMod Mod CeilToInt FloorToInt LShift RShift Max Min PowByNatural
+    FloatPow FloatTrueDiv IntTrueDiv IsNonOverlappingAndDenseIndicator TruncToFloat TruncToInt RoundToInt
+    RoundDecimal ToFloat Identity""".split()
+    + [f"OpaqueUnaryFn_{name}" for name in "sqrt cos cosh sin sinh tan tanh asin acos atan exp log asinh log2".split()]
     + [f"BitwiseFn_bitwise_{name}" for name in ("and", "or", "xor")]
 )
-ASSUMPTIONS = frozenset(["integer", "real", "positive", "nonnegative", "negative", "nonpositive", "finite", "nonzero", "commutative"])
+ASSUMPTIONS = frozenset("integer real positive nonnegative negative nonpositive finite nonzero commutative".split())
 
 # A fact is (kind, note, *expressions). By kind: the type of the note, and how many expressions follow.
 FACTS: dict[str, tuple[type, int]] = {

@@ -37,7 +37,7 @@ COMPOSITE_TAGS: dict[str, tuple[int, int]] = {
     "parametrized": (1, _ANY),
     "tree": (1, _ANY),
     "graph_module": (2, 2),
-    "module_state": (2, 3),
+    "module_state": (3, _ANY),
     "uninitialized": (4, 4),
     "hook_handle": (2, _ANY),
     "tree_spec": (2, _ANY),

@@ -1,5 +1,6 @@
 """Making fake modes, and the settings that a saved one passes on. sympy is imported only when one is made."""
 
+import operator
 import types
 from typing import Any
 
@@ -18,6 +19,9 @@ _ENV_DEFAULTS = {
 }
 SHAPE_ENV = "torch.fx.experimental.symbolic_shapes.ShapeEnv"
 VALUE_RANGES = "torch.utils._sympy.value_ranges.ValueRanges"
+
+# Equal for equal symbolic sizes. SymNode.expr is a Python property that applies the ShapeEnv's replacements.
+size_identity = operator.attrgetter("node._expr", "node.shape_env")
 
 
 def settings_of(mode: Any) -> list[tuple[str, bool]]:

@@ -24,23 +24,25 @@ _SCALARS = {name: value for name, value in _BLANK.items() if name not in CONTAIN
 _INTERNAL = frozenset(_BLANK) - {"training"}
 _COMPILED_CALL = "_compiled_call_impl"  # Module.compile() only makes the same function faster
 _NOT_COPIED = frozenset((*_BLANK, _COMPILED_CALL))
+GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start")
 
 _compiling = threading.RLock()
 
 
 def blank_state() -> dict[str, Any]:
     """The __dict__ of a module that holds nothing."""
-    state = {name: kind() for name, kind in CONTAINER_TYPES.items()}
-    state.update(_SCALARS)
+    state = _BLANK.copy()
+    for name, kind in CONTAINER_TYPES.items():
+        state[name] = kind()
     return state
 
 
-def meaningful_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The state, less what blank_state() supplies, with nn.Module's own entries first as they are after a load."""
-    kept = {name: state[name] for name in CONTAINER_TYPES if state.get(name)}
-    kept.update([(name, state[name]) for name, blank in _SCALARS.items() if state.get(name, blank) is not blank])
-    kept.update([pair for pair in state.items() if pair[0] not in _NOT_COPIED])
-    return kept
+def split_state(state: dict[str, Any]) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """The plain attributes, and the tables of members and hooks; both less what blank_state() supplies."""
+    attributes = {name: state[name] for name, blank in _SCALARS.items() if state.get(name, blank) is not blank}
+    for name in itertools.filterfalse(_NOT_COPIED.__contains__, state):
+        attributes[name] = state[name]
+    return attributes, [(name, state[name]) for name in filter(state.get, CONTAINER_TYPES)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,6 +56,10 @@ def has_own_getstate(cls: type) -> bool:
 def has_own_setstate(cls: type) -> bool:
     owner = next(base for base in cls.__mro__ if "__setstate__" in vars(base))
     return owner is not nn.Module and not owner.__module__.startswith("torch.ao.")
+
+
+def has_users_setstate(cls: type) -> bool:
+    return getattr(cls.__setstate__, "__module__", "").partition(".")[0] != "torch"  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -130,7 +136,7 @@ def attach_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
     vars(module)["_graph"] = graph
     graph.owning_module = module
     cls = instance_class(module)
-    for name in ("forward", "_code", "_lineno_map", "_prologue_start"):
+    for name in GENERATED:
         setattr(cls, name, _GeneratedOnUse(module, cls, name))
 
 

@@ -47,7 +47,7 @@ def classify(tensor: torch.Tensor) -> str:
         return "mkldnn" if tensor.is_mkldnn else "sparse"
     if tensor.is_quantized:
         return "quantized"
-    if tensor._is_zerotensor() or any(getattr(tensor, "names", ())):
+    if tensor._is_zerotensor() or (not is_fake(tensor) and any(getattr(tensor, "names", ()))):
         return "named or lazily zero"
     return "dense" if type(tensor) in (torch.Tensor, torch.nn.Parameter, FakeTensor) else "cast"
 

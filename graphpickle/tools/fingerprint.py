@@ -1,7 +1,7 @@
 """A hash of what a graph does, whatever its nodes are called and wherever it was traced."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from graphpickle._codec.collector import collector_paused
@@ -48,7 +48,9 @@ def _content_digests(encoded: Encoded, hashed: set[int]) -> list[tuple[int, byte
 
 def _constant_storages(tables: Tables) -> Iterator[int]:
     waiting = list(_constants(tables))
-    seen = set()
+    # An attribute may also refer to a parameter, as those of recurrent layers do. It is a weight all the same.
+    states = (_pairs(entry[4:]) for entry in tables.values if entry[0] == "module_state")
+    seen = {operand for state in states for operand in tables.items(state.get(modules.PARAMETERS))[1::2]}
     while waiting:
         operand = waiting.pop()
         if type(operand) is not int or operand in seen:
@@ -67,18 +69,18 @@ def _constants(tables: Tables) -> Iterator[Operand]:
     for tag, *operands in tables.values:
         if tag == "program":
             yield operands[programs.PART_NAMES.index("constants")]
-        elif tag in ("state", "attributes") or (tag == "module_state" and tables.tag(operands[1]) == "tuple"):
+        elif tag in ("state", "attributes"):
             yield operands[1]
         elif tag == "module_state":
-            state = _as_dict(tables, operands[1])
-            transient = tables.items(state.get(modules.NON_PERSISTENT))
-            buffers = _as_dict(tables, state.get(modules.BUFFERS))
+            attributes, members = operands[2], _pairs(operands[3:])
+            transient = tables.items(members.get(modules.NON_PERSISTENT))
+            buffers = _pairs(tables.items(members.get(modules.BUFFERS)))
             yield from (v for name, v in buffers.items() if name in transient or name.startswith(_CONSTANT_PREFIXES))
-            yield from (v for name, v in state.items() if name not in modules.MEMBER_TABLES and name != "_flat_weights")
+            yield from (v for name, v in members.items() if name not in modules.MEMBER_TABLES)
+            yield attributes
 
 
-def _as_dict(tables: Tables, operand: Operand) -> dict[Any, Operand]:
-    flat = tables.items(operand)
+def _pairs(flat: Sequence[Operand]) -> dict[Any, Operand]:
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
