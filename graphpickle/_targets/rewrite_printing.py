@@ -5,15 +5,16 @@ so the graph's code generator is given one more step.
 """
 
 import re
-from collections.abc import Callable
+import sys
+from typing import Any
 
 import torch
 from torch import fx
 
 from graphpickle._targets.names import name_of
+from graphpickle._targets.table import Name
+from graphpickle._torch.printing import set_renaming
 from graphpickle._torch.rewrite_bindings import find_in_torch
-
-Transformer = Callable[[list[str]], list[str]]
 
 # FX hands over one statement at a time. Only the callee at its start is matched, so no argument can be touched.
 _CALLEE = re.compile(r'(\w+(?: ?: (?:"[^"]*"|[^="]*))? = )(torch(?:\.\w+)+)\(')
@@ -22,7 +23,7 @@ _CALLEE = re.compile(r'(\w+(?: ?: (?:"[^"]*"|[^="]*))? = )(torch(?:\.\w+)+)\(')
 def print_public_names(graph: fx.Graph) -> None:
     """Make the code of `graph` show public names from its next compilation on."""
     keep_mode_switches()
-    graph.on_generate_code(_after)
+    set_renaming(graph, _with_public_callee)
 
 
 def keep_mode_switches() -> None:
@@ -30,21 +31,21 @@ def keep_mode_switches() -> None:
     fx.has_side_effect(torch.set_grad_enabled)
 
 
-def with_public_names(statements: list[str]) -> list[str]:
-    """The step itself. It has no state, so a payload need only record that a graph has it."""
-    return [_with_public_callee(statement) for statement in statements]
-
-
-def _after(earlier: Transformer | None) -> Transformer:
-    if earlier is None or earlier is with_public_names:
-        return with_public_names
-    return lambda statements: with_public_names(earlier(statements))
+def shown_name(target: Any) -> Name | None:
+    """The stable name, from the outermost package of torch that offers the object, as people would write it."""
+    name = name_of(target)
+    if name is None or not name.module.startswith("torch."):
+        return name
+    parts = name.module.split(".")
+    packages = [".".join(parts[:length]) for length in range(1, len(parts))]
+    offering = (package for package in packages if vars(sys.modules[package]).get(name.path) is target)
+    return Name(next(offering, name.module), name.path)
 
 
 def _with_public_callee(statement: str) -> str:
     match = _CALLEE.match(statement)
     callee = find_in_torch(match[2]) if match else None
-    name = None if callee is None else name_of(callee)
+    name = None if callee is None else shown_name(callee)
     if match is None or name is None or find_in_torch(str(name)) is not callee:
         return statement
     return f"{match[1]}{name}{statement[match.end(2) :]}"

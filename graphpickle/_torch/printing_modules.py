@@ -1,0 +1,116 @@
+"""What source code has to recreate of a module, and torch's own spelling of regions and structures."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch._ops import HigherOrderOperator
+from torch.nn.utils import parametrizations
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils import _pytree as pytree
+
+from graphpickle._torch.operators import _REGISTERING_MODULES
+from graphpickle._torch.programs import GUARDS_MODULE, describe_helper
+
+# Beside nn.Module's own: what a layer derives from its parameters, and packed weights, which are in the state_dict.
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs", "_packed_params"}
+_STATE_DICT_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
+_NORMALIZATIONS: dict[type, str] = {
+    parametrizations._WeightNorm: "parametrizations.weight_norm",
+    parametrizations._SpectralNorm: "parametrizations.spectral_norm",
+    WeightNorm: "weight_norm",
+    SpectralNorm: "spectral_norm",
+}
+
+
+class Hook(NamedTuple):
+    """One call that would register a hook."""
+
+    method: str
+    function: Any
+    options: dict[str, bool]
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike named_children(), with every name of a child that has several."""
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """The plain attributes that are the module's own, rather than nn.Module's."""
+    computed = [hook.name for hook in module._forward_pre_hooks.values() if type(hook) in (WeightNorm, SpectralNorm)]  # type: ignore[attr-defined]
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING and name not in computed}
+
+
+def call_hooks(module: nn.Module) -> Iterator[Hook]:
+    """The hooks that run when the module is called, less the input checks of ExportedProgram.module()."""
+    backward = "register_full_backward_hook" if module._is_full_backward_hook else "register_backward_hook"
+    tables: dict[str, tuple[Any, dict[str, Any]]] = {
+        "register_forward_pre_hook": (
+            module._forward_pre_hooks,
+            {"with_kwargs": module._forward_pre_hooks_with_kwargs},
+        ),
+        "register_forward_hook": (
+            module._forward_hooks,
+            {"with_kwargs": module._forward_hooks_with_kwargs, "always_call": module._forward_hooks_always_called},
+        ),
+        "register_full_backward_pre_hook": (module._backward_pre_hooks, {}),
+        backward: (module._backward_hooks, {}),
+    }
+    for method, (hooks, flags) in tables.items():
+        for key, function in hooks.items():
+            is_check = getattr(function, "__name__", None) == "_check_input_constraints_pre_hook"
+            if not is_check and describe_helper(function) is None:
+                yield Hook(method, function, {flag: True for flag, keys in flags.items() if key in keys})
+
+
+def count_saving_hooks(module: nn.Module) -> int:
+    """These may give the state_dict other keys than the module's tensors have."""
+    return sum(len(getattr(module, table)) for table in _STATE_DICT_HOOKS)
+
+
+def is_input_check(module: nn.Module) -> bool:
+    return f"{type(module).__module__}.{type(module).__qualname__}" == GUARDS_MODULE
+
+
+def normalization(step: object) -> tuple[str, dict[str, Any]] | None:
+    """For a parametrization or hook of torch's own: the function in torch.nn.utils that adds it, and its options."""
+    function = _NORMALIZATIONS.get(type(step))
+    if function is None:
+        return None
+    options = ("name", "n_power_iterations", "eps", "dim")
+    return function, {option: getattr(step, option) for option in options if hasattr(step, option)}
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator)
+
+
+def is_constant_node(context: Any) -> bool:
+    """Whether a node of a tree specification stands for `context.value`."""
+    return isinstance(context, pytree.ConstantNode)
+
+
+def checkpoint_context(body: torch.fx.GraphModule) -> Any | None:
+    """The `context_fn` of a checkpointed region, which Dynamo keeps on its subgraph."""
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def registering_modules(namespace: str) -> list[str]:
+    """The modules of torch that may have registered an operator of this namespace in this process."""
+    return [module for module in _REGISTERING_MODULES.get(namespace, ()) if module in sys.modules]

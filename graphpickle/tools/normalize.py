@@ -1,0 +1,42 @@
+"""Graph modules that call public APIs, and the private names that remain."""
+
+from torch import fx
+from torch.export import ExportedProgram
+
+from graphpickle._targets.rewrite_graphs import private_name, public_graph
+from graphpickle._targets.rewrite_printing import print_public_names
+from graphpickle._torch.rewrite_copies import copy_module
+from graphpickle.errors import UsageError
+
+
+def normalize(gm: fx.GraphModule | ExportedProgram) -> fx.GraphModule:
+    """A copy of `gm` that calls the public form of each private function, and whose `.code` shows public names.
+
+    Subgraphs are rewritten too. Calls with no public form stay; `unstable_targets` lists them. An ExportedProgram
+    stands for its `.module()`.
+    """
+    return copy_module(graph_module_of(gm, "normalize"), _normal_graph)
+
+
+def unstable_targets(gm: fx.GraphModule | ExportedProgram) -> list[str]:
+    """The private names of torch that `gm` or a subgraph calls and that have no public form, sorted."""
+    module = gm.graph_module if isinstance(gm, ExportedProgram) else graph_module_of(gm, "unstable_targets")
+    graphs = [public_graph(part.graph) for part in module.modules() if isinstance(part, fx.GraphModule)]
+    return sorted({name for graph in graphs for name in map(private_name, graph.nodes) if name})
+
+
+def graph_module_of(gm: object, caller: str) -> fx.GraphModule:
+    if isinstance(gm, ExportedProgram):
+        return gm.module()
+    if not isinstance(gm, fx.GraphModule):
+        raise UsageError(
+            f"{caller} takes a GraphModule or an ExportedProgram, not {type(gm).__name__}. "
+            "Capture a model with torch.fx.symbolic_trace or torch.export.export first."
+        )
+    return gm
+
+
+def _normal_graph(graph: fx.Graph) -> fx.Graph:
+    result = public_graph(graph)
+    print_public_names(result)
+    return result
