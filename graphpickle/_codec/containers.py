@@ -14,7 +14,9 @@ from graphpickle._targets.names import stable_name
 
 
 def as_pairs(flat: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
-    return zip(flat[::2], flat[1::2], strict=True)
+    if len(flat) % 2:
+        raise ValueError("a key has no value")
+    return zip(flat[::2], flat[1::2])  # noqa: B905  (the keyword makes the call several times slower)
 
 
 def _set_order(item: Any) -> tuple[str, str]:

@@ -57,9 +57,9 @@ class Decoder:
         objects = self.objects
         for position, entry in enumerate(self.tables.values[start:end], start):
             self.position = position
-            tag = entry[0]
-            if tag in LITERAL_TAGS:
-                made = _DECODERS[tag](self, *entry[1:])
-            else:
-                made = _DECODERS[tag](self, *[objects[x] if type(x) is int else x for x in entry[1:]])
-            objects[position] = made
+            tag, *fields = entry
+            if tag not in LITERAL_TAGS:
+                for index, operand in enumerate(fields):  # in place: a comprehension costs a call for each entry
+                    if type(operand) is int:
+                        fields[index] = objects[operand]
+            objects[position] = _DECODERS[tag](self, *fields)

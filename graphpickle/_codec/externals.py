@@ -10,7 +10,7 @@ from graphpickle._codec.constants import parse_device
 from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.fake_modes import FakeWorld
-from graphpickle._codec.storages import allocate, copy_values
+from graphpickle._codec.storages import allocate, copy_values, storage_bytes
 from graphpickle._codec.tensor_reader import View, real_view, with_flags
 from graphpickle._codec.tensor_writer import TensorWriter
 from graphpickle._codec.tensors import TensorKinds, with_grad_flags
@@ -157,7 +157,7 @@ class Externals:
             kind = tables.storage_kinds[tables.storages[storage]]
             device = parse_device(kind.device)
             if kind.source == rows.EXTERNAL and _fits_in_place(group, kind.nbytes, device):
-                memories[storage] = real_view(group[0][2], group[0][1])
+                memories[storage] = storage_bytes(group[0][2])
                 adopted.update({operand: given for operand, view, given in group if _has_flags(given, view.flags)})
                 continue
             memory = memories[storage]

@@ -205,15 +205,16 @@ class GraphReader:
         return graph
 
     def _recipe(self, call: rows.Call) -> Recipe:
-        target, args, kwargs, annotation = map(self._decoder.value, call[1:5])
+        value = self._decoder.value
+        target = value(call.target)
         if call.stars:
             target = "*" * call.stars + expect(target, str, "a starred parameter")
         elif call.op == "call_function" and not callable(target):
             raise InvalidPayloadError("a node's target cannot be called")
         key = (call.args, call.kwargs)
         if key not in self._arguments:
-            self._arguments[key] = _argument_recipe(args, kwargs, call.arity)
-        return Recipe(call.op, target, annotation, call.arity, *self._arguments[key])
+            self._arguments[key] = _argument_recipe(value(call.args), value(call.kwargs), call.arity)
+        return Recipe(call.op, target, value(call.annotation), call.arity, *self._arguments[key])
 
     def _finish(self, node: fx.Node, call: rows.Call) -> fx.Node:
         if call.wrapped:

@@ -230,10 +230,8 @@ def _has_risky_text(tables: Tables) -> bool:
     if not all(map(str.isidentifier, keys)) or "ac_graph_id" in keys:  # these are printed raw, line breaks and all
         return True
     fields = set(itertools.chain.from_iterable(tables.values))
-    texts = [
-        field if type(field) is str else repr(field) for field in fields if type(field) is str or type(field) is bytes
-    ]
-    return any('""' in text or not text.replace("\n", "").replace("\t", "").isprintable() for text in texts)
+    text = " ".join([str(field) for field in fields if type(field) is str or type(field) is bytes])
+    return '""' in text or not text.replace("\n", "").replace("\t", "").isprintable()
 
 
 def _fill_nodes(

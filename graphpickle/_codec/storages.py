@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,7 +12,6 @@ from graphpickle._format import compression, weights
 from graphpickle._format.container import StoredChunk, padding
 from graphpickle._format.payload import Payload
 from graphpickle._format.tables import DATA, META
-from graphpickle._format.validate_tensors import elements_reached
 from graphpickle._torch import tensors
 from graphpickle.errors import DeviceError
 from graphpickle.options import Progress
@@ -31,7 +31,7 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _host_view(host: torch.Tensor, start: int, length: int) -> memoryview:
-    return tensors.host_memory(tensors.storage_address(host) + start, length)
+    return tensors.host_memory(host.untyped_storage().data_ptr() + start, length)
 
 
 class StorageReader:
@@ -84,10 +84,9 @@ def copy_values(destination: torch.Tensor, source: torch.Tensor) -> None:
 
 def allocate(nbytes: int, first: View, device: torch.device) -> torch.Tensor:
     """A storage, as its first tensor where the two coincide, which saves making a second tensor."""
-    shape, stride, offset = first.geometry
     try:
-        if not offset and elements_reached(shape, stride, 0) * first.dtype.itemsize == nbytes:
-            return torch.empty_strided(shape, stride, dtype=first.dtype, device=device)
+        if first.span == nbytes and first.dtype is not torch.uint8:
+            return torch.empty_strided(*first.geometry[:2], dtype=first.dtype, device=device)
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     except (RuntimeError, AssertionError) as error:
         raise DeviceError(
@@ -116,15 +115,16 @@ class StorageLoader:
         if mapping is not None:
             located = self._map(mapping, located)
         groups: dict[str, list[Located]] = {"cpu": [], "cuda": [], "meta": [], "other": []}
+        device_types = {name: device.type for name, device in self._devices.items()}
         for pair in located:
-            types = {self._devices[self._kinds[storage].device].type for storage, _, _ in pair[0].pieces}
+            types = {device_types[self._kinds[storage].device] for storage, _, _ in pair[0].pieces}
             direct = len(types) == 1 and (pair[0].dtype is not None or "cuda" not in types)
             groups.get(types.pop() if direct else "other", groups["other"]).append(pair)
         uploaded = {pair[0].pieces[0][0] for pair in groups["cuda"]}
         for storage, kind in enumerate(self._kinds):
             if self._memories[storage] is None and kind.source in (DATA, META):
                 device = self._devices[kind.device]
-                if device.type in ("cpu", "meta") or storage in uploaded:
+                if device_types[kind.device] in ("cpu", "meta") or storage in uploaded:
                     self._memories[storage] = allocate(kind.nbytes, self._first_views[storage], device)
                 elif not kind.nbytes:
                     self._memories[storage] = torch.empty(0, dtype=torch.uint8).to(device)
@@ -172,8 +172,9 @@ class StorageLoader:
             shared, offset = memoryview(bytearray(chunk.length)), 0
             weights.read_chunk(self._container, place, shared)
             for storage, _, length in chunk.pieces:
-                if self._memory(storage).is_cpu:
-                    _host_view(self._memory(storage), 0, length)[:] = shared[offset : offset + length]
+                memory: Any = self._memories[storage]
+                if memory.is_cpu:
+                    tensors.host_memory(memory.data_ptr(), length)[:] = shared[offset : offset + length]
                 offset += length + padding(length)
 
     def _memory(self, storage: int) -> torch.Tensor:

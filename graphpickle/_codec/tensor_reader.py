@@ -9,6 +9,8 @@ from graphpickle._codec.decoder import Decoder
 from graphpickle._codec.fake_modes import FakeWorld
 from graphpickle._codec.symbols import SymbolReader
 from graphpickle._format import tables as rows
+from graphpickle._format.dtypes import ITEM_SIZES
+from graphpickle._format.validate_tensors import elements_reached
 from graphpickle._torch import fakes, tensors
 
 _LAZY_BITS = rows.CONJUGATE | rows.NEGATIVE
@@ -20,14 +22,26 @@ class View(NamedTuple):
     dtype: torch.dtype
     geometry: tuple[Any, Any, Any]  # shape, stride, offset
     flags: int
+    span: int | None = None  # the bytes that it covers, if it starts its storage and no size is symbolic
 
 
 def decode_layouts(decoder: Decoder) -> list[View]:
     extents = decoder.part(SymbolReader).extents
     return [
-        View(torch_constant("dtype", dtype), (extents(shape), extents(stride), *extents((offset,))), flags)
-        for dtype, shape, stride, offset, flags in decoder.tables.layouts
+        View(
+            torch_constant("dtype", layout.dtype),
+            (extents(layout.shape), extents(layout.stride), *extents((layout.offset,))),
+            layout.flags,
+            _span(layout),
+        )
+        for layout in decoder.tables.layouts
     ]
+
+
+def _span(layout: rows.Layout) -> int | None:
+    if layout.offset or min(*layout.shape, *layout.stride, 0, 0) < 0:
+        return None
+    return elements_reached(layout.shape, layout.stride, 0) * ITEM_SIZES[layout.dtype]
 
 
 def real_view(memory: torch.Tensor, view: View) -> torch.Tensor:
@@ -45,10 +59,10 @@ def with_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
 
 
 def build_tensors(decoder: Decoder, views: list[View], memories: list[torch.Tensor | None]) -> list[torch.Tensor]:
-    """`memories` has a tensor on each real storage, and None for each fake one."""
+    """`memories` has None for a fake storage. For a real one it has its bytes, or its first tensor."""
     tables = decoder.tables
     built: list[torch.Tensor] = []
-    fake = _FakeBuilder(decoder, views) if any(memory is None for memory in memories) else None
+    fake = _FakeBuilder(decoder, views) if type(None) in map(type, memories) else None
     unclaimed = set(range(len(memories)))
     for layout, storage, back in zip(tables.tensor_layouts, tables.tensor_storages, tables.tensor_bases, strict=True):
         memory = memories[storage]
@@ -56,12 +70,7 @@ def build_tensors(decoder: Decoder, views: list[View], memories: list[torch.Tens
             built.append(fake.build(layout, storage, built[-back] if back else None))  # type: ignore[union-attr]
             continue
         view = views[layout]
-        # A storage that is exactly its first tensor was allocated as that tensor.
-        is_whole = (
-            storage in unclaimed
-            and memory.dtype is view.dtype
-            and (memory.shape, memory.stride(), memory.storage_offset()) == view.geometry
-        )
+        is_whole = storage in unclaimed and memory.dtype is not torch.uint8
         unclaimed.discard(storage)
         built.append(with_flags(memory if is_whole else real_view(memory, view), view.flags))
     return built

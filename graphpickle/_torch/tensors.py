@@ -1,6 +1,7 @@
 """Telling kinds of tensor apart, and reaching their memory."""
 
 import ctypes
+import sys
 from typing import Any
 
 import torch
@@ -20,8 +21,8 @@ OWN_ATTRIBUTES = frozenset(
 
 DYNAMO_PREFIXES = ("_dynamo", "_specialize_on", "_has_dynamo")
 
-# One array type for every address: ctypes would make a new class for each length.
-_ADDRESS_SPACE = ctypes.c_char * (1 << 46)
+# One view for every address: ctypes would make a new array class for each length.
+_ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
 
 
 def dispatch_signature(tensor: torch.Tensor) -> int:
@@ -61,10 +62,6 @@ def is_fake_class(kind: type) -> bool:
     return issubclass(kind, FakeTensor)
 
 
-def storage_address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def fake_mode_of(tensor: torch.Tensor) -> Any:
     return tensor.fake_mode if isinstance(tensor, FakeTensor) else torch._C._maybe_get_fake_mode(tensor)  # type: ignore[attr-defined]
 
@@ -96,7 +93,7 @@ def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None
 
 def host_memory(address: int, length: int) -> memoryview:
     """The caller keeps the owner alive. Tensor.numpy() would do, but it makes the storage unresizable for good."""
-    return memoryview(_ADDRESS_SPACE.from_address(address)).cast("B")[:length]
+    return _ADDRESS_SPACE[address : address + length]
 
 
 def is_plugin_device(device: torch.device) -> bool:
