@@ -1,13 +1,17 @@
 """Running a torch.compile backend so that its result can be stored, and bringing such a result back."""
 
+import contextlib
 import copy
 import dataclasses
+import random
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch._functorch.config
 import torch._inductor.config
+import torch.compiler.config
 from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.utils import get_metrics_context
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
@@ -26,8 +30,7 @@ _STORABLE_RESULT = {
     "force_non_lazy_backward_lowering": True,
     # The backward is compiled before it is known whether the caller will retain the graph.
     "donated_buffer": False,
-    # AOTAutograd's own cache misses changes, such as to a custom operator's backward, and would pass them on.
-    "enable_autograd_cache": False,
+    "enable_autograd_cache": True,
     "enable_remote_autograd_cache": False,
 }
 # Their nodes refer to kernels and functions by position in a table of this process.
@@ -54,12 +57,17 @@ class Backend:
         return self._compiler(graph, inputs)
 
     def compile_storable(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        with torch._functorch.config.patch(_STORABLE_RESULT):
-            return self._compiler(graph, inputs)
+        with torch._functorch.config.patch(_STORABLE_RESULT), _no_autograd_cache_hits():
+            compiled = self._compiler(graph, inputs)
+            if entry := _autograd_entry(compiled):
+                entry.runtime_metadata.bw_donated_idxs = []  # At run time, torch takes None for "some".
+        return compiled
 
     def require_storable(self, graph: torch.fx.GraphModule | None) -> None:
         if self._inductor_settings.get("freezing", torch._inductor.config.freezing) and not torch.is_grad_enabled():
             raise Uncacheable("freezing builds the weights into the compiled code")
+        if torch.compiler.config.force_disable_caches:
+            raise Uncacheable("torch.compiler.config.force_disable_caches is set")
         for node in graph_nodes(graph):
             if node.op == "call_module":
                 raise Uncacheable(f"Dynamo keeps the module {node.target} inside the graph")
@@ -88,10 +96,8 @@ class Bundle:
 class CpuGraph:
     """Stands in for a CompiledFxGraph, which torch would load by a route that imports the whole compiler."""
 
-    _boxed_call = True
-
     def __init__(self, graph: Any) -> None:
-        self.graph = graph
+        self.graph, self._boxed_call = graph, True
 
     def post_compile(self, inputs: Any, constants: Any, options: Any) -> None:
         self.graph.after_deserialization(constants)
@@ -114,11 +120,7 @@ def storable_form(compiled: Any) -> Bundle | CustomResult | torch.fx.GraphModule
     for candidate in (compiled, getattr(compiled, "__self__", None), getattr(compiled, "graph_module", None)):
         if isinstance(candidate, torch.fx.GraphModule):
             return candidate
-    if getattr(compiled, "serialize", None) is not None:
-        with torch._functorch.config.patch(bundled_autograd_cache=True):
-            entry = copy.copy(compiled.serialize())
-        if entry is None:
-            raise Uncacheable("AOTAutograd cannot save this graph")
+    if entry := copy.copy(_autograd_entry(compiled)):
         libraries: Libraries = {}
         for field in ("compiled_fw", "compiled_bw"):
             part = copy.copy(getattr(entry, field))
@@ -132,6 +134,27 @@ def storable_form(compiled: Any) -> Bundle | CustomResult | torch.fx.GraphModule
     if isinstance(compiled, SerializableCallable):
         return CustomResult(type(compiled), type(compiled).serialize_compile_artifacts(compiled))
     raise Uncacheable("the backend's result cannot be saved")
+
+
+@contextlib.contextmanager
+def _no_autograd_cache_hits() -> Iterator[None]:
+    """AOTAutograd makes a storable result only with its own cache on, and a hit there can be stale.
+
+    Its key overlooks a custom operator's backward, and where it has no key it draws one from `random`, which a seeded
+    program repeats for another graph. A fresh tag and a fresh seed rule out both.
+    """
+    state = random.getstate()
+    random.seed()
+    try:
+        with torch.compiler.config.patch(cache_key_tag=secrets.token_hex(16)):
+            yield
+    finally:
+        random.setstate(state)
+
+
+def _autograd_entry(compiled: Any) -> Any:
+    serialize = getattr(compiled, "serialize", None)
+    return serialize and serialize()
 
 
 def graph_nodes(graph: torch.fx.GraphModule | None) -> Iterator[torch.fx.Node]:

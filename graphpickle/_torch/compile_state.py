@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
+import torch.compiler.config
 import torch.fx.experimental._config
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
@@ -24,11 +25,12 @@ _CONFIGS = {
 _COMPILER_CONFIGS = {
     "torch._inductor.config": torch._inductor.config,
     "torch._functorch.config": torch._functorch.config,
+    "torch.compiler.config": torch.compiler.config,
 }
 # Paths, logging, workers and torch's own caches. Any other setting, known or not, is part of the key.
 _IRRELEVANT_SETTING = re.compile(
     r"^(trace\.|repro_|log_|debug_dir|base_dir|worker_|compile_threads|quiesce_async|_save_config|_cache_config)"
-    r"|^(fx_graph_cache|enable_autograd_cache|force_disable_caches|verbose)$|remote_cache|remote_autograd_cache|_dir$"
+    r"|^(fx_graph_cache|enable_autograd_cache|force_disable_caches|verbose|job_id|pgo_extra_\w+)$|remote_cache|remote_autograd_cache|_dir$"
     r"|^(_ignore_log|ignore_logg|reorderable_logging|skipfiles_inline|_autograd_backward_strict)"
 )
 _COMPILER_VARIABLES = ("CXX", "CC", "CXXFLAGS", "CFLAGS", "TORCH_CUDA_ARCH_LIST", "TRITON_F32_DEFAULT")

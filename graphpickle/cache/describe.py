@@ -1,6 +1,7 @@
 """Text that stands for a Python value: equal in two processes only if a trace could not tell the values apart."""
 
 import collections
+import contextlib
 import contextvars
 import copyreg
 import functools
@@ -11,7 +12,7 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -24,6 +25,7 @@ from types import (
 )
 from typing import Any
 
+import sympy
 import torch
 
 from graphpickle._torch import compile_values
@@ -58,7 +60,7 @@ class Describer:
     def __init__(self, names: Mapping[int, str] | None = None) -> None:
         self.reached: set[CodeType] = set()
         """All code that the descriptions so far cover."""
-        self._names = names or {}
+        self._names, self._markers = names or {}, _Markers()
         self._described: dict[int, tuple[object, str]] = {}
         self._classes: dict[int, tuple[type, str, list[type]]] = {}
 
@@ -67,8 +69,6 @@ class Describer:
             return _scalar(value)
         if type(value) in (dict, collections.OrderedDict, set, list, tuple) and not value:
             return f"empty {type(value).__name__}"
-        if isinstance(value, ModuleType):
-            return _module_name(value)
         if id(value) not in self._described:
             try:
                 with compile_values.outside_modes():
@@ -77,9 +77,18 @@ class Describer:
                 raise Uncacheable(f"a {type(value).__name__} that the trace can read is nested too deeply") from None
         return self._described[id(value)][1]
 
+    @contextlib.contextmanager
+    def numbering_markers(self) -> Iterator[None]:
+        """Tell apart the objects met in this block that have nothing but an identity, there and wherever they recur."""
+        self._markers.open = True
+        try:
+            yield
+        finally:
+            self._markers.open = False
+
     def _describe(self, value: object) -> str:
         # A walk only names the classes that it meets. Each is described apart and once, whatever led to it.
-        walk = _Walk(self.reached, self._names)
+        walk = _Walk(self.reached, self._names, self._markers)
         text = walk.text(value)
         pending, classes = walk.classes, {}
         while pending:
@@ -95,7 +104,7 @@ class Describer:
 
     def _class(self, cls: type) -> tuple[str, list[type]]:
         if id(cls) not in self._classes:
-            walk = _Walk(self.reached, self._names)
+            walk = _Walk(self.reached, self._names, self._markers)
             self._classes[id(cls)] = (cls, walk.class_members(cls), walk.classes)
         return self._classes[id(cls)][1:]
 
@@ -109,11 +118,22 @@ def foreign_functions(namespace: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+class _Markers:
+    def __init__(self) -> None:
+        self.open = False
+        self._numbers: dict[int, tuple[int, object]] = {}
+
+    def number(self, marker: object) -> int | None:
+        if self.open:
+            self._numbers.setdefault(id(marker), (len(self._numbers), marker))
+        return self._numbers.get(id(marker), (None,))[0]
+
+
 class _Walk:
-    def __init__(self, reached: set[CodeType], names: Mapping[int, str]) -> None:
+    def __init__(self, reached: set[CodeType], names: Mapping[int, str], markers: _Markers) -> None:
         self.classes: list[type] = []
-        self._reached, self._names = reached, names
-        self._seen: dict[int, tuple[int, object]] = {}
+        self._reached, self._names, self._markers = reached, names, markers
+        self._seen: MutableMapping[int, tuple[int, object]] = {}
         self._follow_globals = False
 
     def text(self, value: Any) -> str:
@@ -166,8 +186,10 @@ class _Walk:
             return f"tensor({self._join((kind, compile_values.tensor_content(value), compile_values.extras(value)))})"
         if (definition := compile_values.operator_definition(value)) is not None:
             return f"operator({self._join(definition)})"
-        if issubclass(kind, _IRRELEVANT) or str(kind.__module__).startswith(("graphpickle.cache.", "typing")):
-            return str(value) if kind.__module__ == "typing" else kind.__name__
+        if issubclass(kind, _IRRELEVANT) or str(kind.__module__).startswith("graphpickle.cache."):
+            return kind.__name__
+        if kind.__module__ == "typing" or issubclass(kind, sympy.Basic):
+            return f"{kind.__name__} {value}"  # Type hints and sympy's expressions fill in attributes as they are used.
         if kind is functools._lru_cache_wrapper:
             # A remembered answer hides what the function would read, so its globals are looked up without a run.
             following, self._follow_globals = self._follow_globals, True
@@ -176,22 +198,30 @@ class _Walk:
             return f"lru_cache({text})"
         if kind in _CONTAINERS:
             return f"{kind.__name__}({self._items(value)})"
-        items = self._items(value) if issubclass(kind, _CONTAINERS) else self.text(_native_state(value))
-        return f"{self.text(kind)}({items}; {self._join(attributes(value).items())})"
+        fields = attributes(value)
+        if issubclass(kind, _CONTAINERS):
+            content = self._items(value)
+        elif any(map(_is_native, kind.__mro__[:-1])):
+            content = self.text(_native_state(value))
+        else:
+            content = "" if fields else f"marker {self._markers.number(value)}"
+        return f"{self.text(kind)}({content}; {self._join(fields.items())})"
 
     def _items(self, container: Any) -> str:
         if isinstance(container, set | frozenset):
             # Apart, because the order of a set differs between processes and would change the numbering.
-            walks = [(_Walk(self._reached, self._names), item) for item in container]
-            for walk, _ in walks:
-                walk.classes, walk._seen = self.classes, dict(self._seen) if len(walks) < 1000 else walk._seen
-            return ",".join(sorted(walk.text(item) for walk, item in walks))
+            return ",".join(sorted(self._branch().text(item) for item in container))
         if isinstance(container, collections.defaultdict):
             return self._join((container.default_factory, *dict.items(container)))
         for base in (collections.OrderedDict, dict, MappingProxyType):
             if isinstance(container, base):
                 return self._join(list(base.items(container)))  # type: ignore[arg-type]
         return self._join(list(container))
+
+    def _branch(self) -> "_Walk":
+        walk = _Walk(self._reached, self._names, _Markers())
+        walk.classes, walk._seen = self.classes, collections.ChainMap({}, self._seen)
+        return walk
 
     def _function(self, function: FunctionType) -> str:
         code, module = function.__code__, registered_name(function.__globals__)
@@ -229,14 +259,19 @@ def attributes(value: object) -> dict[str, Any]:
                         found[name] = slot.__get__(value)
                     except AttributeError:
                         continue
-    return compile_values.without_counters(found) if isinstance(value, torch.nn.Module) else found
+    if isinstance(value, torch.nn.Module):
+        return compile_values.without_counters(found)
+    return {name: field for name, field in found.items() if not _is_remembered_hash(name, field)}
+
+
+def _is_remembered_hash(name: str, value: object) -> bool:
+    """The hash of a string differs in every process."""
+    return name.startswith("_") and name.endswith("hash") and type(value) is int and value.bit_length() > 32
 
 
 def _native_state(value: Any) -> object:
     """What an object keeps outside its attributes, because its class is written in C."""
     kind = type(value)
-    if not any(map(_is_native, kind.__mro__[:-1])):
-        return None
     for base in (int, float, str, bytes, complex):
         if isinstance(value, base):
             return base.__getnewargs__(value)  # type: ignore[arg-type]

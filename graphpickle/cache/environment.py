@@ -1,5 +1,6 @@
 """The parts of a key that come from the process and the machine."""
 
+import inspect
 import platform
 import re
 import sys
@@ -45,7 +46,7 @@ def processor() -> str:
 
 def identify(target: object) -> tuple[str, str]:
     """A readable name, and a digest that keeps the indexes of unrelated models of one class apart."""
-    named = target if hasattr(type(target), "__get__") or hasattr(target, "__func__") else type(target)
+    named = target if inspect.isroutine(target) or inspect.isclass(target) else type(target)
     label = f"{getattr(named, '__module__', '')}.{getattr(named, '__qualname__', '')}"
     modules = target.named_modules() if isinstance(target, torch.nn.Module) else ()
     return label, digest(repr([(name, type(module).__name__) for name, module in modules]))

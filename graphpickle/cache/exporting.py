@@ -43,7 +43,8 @@ def cached_export(
     request = _Request(original(model), args, dict(kwargs or {}), options)
     label, family = identify(request.model)
     try:
-        variants = Variants(store, "export", label, family, request.given())
+        with request.describe.numbering_markers():
+            variants = Variants(store, "export", label, family, request.given())
     except Uncacheable as error:
         log.warning("the export of %s is not cached: %s", label, error)
         return request.export()
@@ -119,10 +120,10 @@ class _Request:
         from graphpickle.pickler import dumps
 
         paths = {id(tensor): path for path, tensor in self._tensors.items()}
-        bound = {name: paths[id(value)] for name, value in program.constants.items() if id(value) in paths}
+        bound = {name: paths.get(id(value)) for name, value in program.constants.items()}
         bare = copy.copy(program)
         bare.example_inputs = None
-        compile_values.set_constants(bare, {name: v for name, v in program.constants.items() if name not in bound})
+        compile_values.set_constants(bare, {name: v for name, v in program.constants.items() if not bound[name]})
         live = {id(tensor.untyped_storage()) for tensor in self._tensors.values()}
         for name, value in bare.constants.items():
             if isinstance(value, torch.Tensor) and id(value.untyped_storage()) in live:
@@ -139,7 +140,10 @@ class _Request:
         program = (load_trusting if found.authentic else loads)(payload, state_dict=state, trusted=trusted)
         if not isinstance(program, ExportedProgram):
             raise TypeError("it holds no exported program")
-        program.constants.update({name: self._tensors[path] for name, path in dict(bound).items()})
+        constants = {
+            name: self._tensors[path] if path else program.constants[name] for name, path in dict(bound).items()
+        }
+        compile_values.set_constants(program, constants)
         program.example_inputs = (self.args, self.kwargs)
         return program
 

@@ -16,8 +16,8 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from graphpickle._torch import compile_state
-from graphpickle._torch.compile_values import Uncacheable
-from graphpickle.cache.describe import Describer, foreign_functions
+from graphpickle._torch.compile_values import Uncacheable, first_of_each
+from graphpickle.cache.describe import Describer, foreign_functions, is_immutable
 from graphpickle.cache.origins import code_digest, digest, is_installed, is_toolchain, nested_codes, registered_name
 
 Probe = tuple[str, str]
@@ -33,6 +33,9 @@ def observe(probe: Probe, describe: Describer, may_import: bool) -> str:
         return describe(os.environ.get(subject))
     if kind == "device":
         return compile_state.device_model(subject)
+    if kind == "which are one object among":
+        places = (place.partition(":") for place in subject.split())
+        return str(first_of_each(*(vars(sys.modules[module])[name] for module, _, name in places)))
     module_name, _, name = subject.partition(":")
     module = sys.modules.get(module_name)
     if module is None:
@@ -44,10 +47,12 @@ def observe(probe: Probe, describe: Describer, may_import: bool) -> str:
     if kind == "version of":
         return str(vars(module).get("__version__"))
     if kind == "every global of":
-        return describe([module])
+        return describe(module)
     namespace = vars(module)
     if is_toolchain(module_name):  # Tracers swap these as they work, so only a user's patch counts.
         return describe(foreign_functions({name: namespace.get(name)}).get(name))
+    if isinstance(namespace.get(name), ModuleType):  # What is read from it has probes of its own.
+        return f"module {namespace[name].__name__}"
     return describe(namespace[name]) if name in namespace else "undefined"
 
 
@@ -63,6 +68,7 @@ class Reads:
         """Code outside the toolchain, with the name of its module."""
         self._inlined: dict[CodeType, str | None] = {}
         self._describe, self._guarded = describe, guarded
+        self._objects: dict[str, object] = {}
         self._problem: str | None = None
         self._settled: dict[int, CodeType] = {}
 
@@ -90,6 +96,11 @@ class Reads:
     def add(self, probe: Probe) -> None:
         if probe not in self.observed:
             self.observed[probe] = observe(probe, self._describe, may_import=False)
+            module, _, name = probe[1].partition(":")
+            if probe[0] == "global" and not is_toolchain(module):
+                value = vars(sys.modules[module]).get(name)
+                if not (is_immutable(value) or callable(value) or isinstance(value, ModuleType)):
+                    self._objects[probe[1]] = value
 
     def finish(self) -> dict[Probe, str]:
         """Pin by its source file any code that no description covers. Call this after describing the rest."""
@@ -102,7 +113,10 @@ class Reads:
                 self.add(("version of", module.partition(".")[0]))
             if code not in self._describe.reached and code not in inner:
                 self._pin_source(code, module)
-        return self.observed
+        if len(self._objects) < 2:
+            return self.observed
+        sameness = ("which are one object among", " ".join(self._objects))
+        return {**self.observed, sameness: str(first_of_each(*self._objects.values()))}
 
     def _pin_source(self, code: CodeType, module: str | None) -> None:
         if module != "__main__" and not os.path.isfile(code.co_filename):

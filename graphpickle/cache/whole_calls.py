@@ -1,5 +1,6 @@
 """Caching a call that Dynamo can trace in one piece. A hit runs neither Dynamo nor a compiler."""
 
+import builtins
 import dataclasses
 import inspect
 import logging
@@ -92,7 +93,7 @@ def _globals_of(model: Any) -> dict[str, Any]:
     function = model.forward if isinstance(model, torch.nn.Module) else model
     if not inspect.isroutine(function):
         function = getattr(function, "func", type(function).__call__)
-    return getattr(inspect.unwrap(function), "__globals__", {"__name__": __name__})
+    return getattr(inspect.unwrap(function), "__globals__", {"__name__": __name__, "__builtins__": builtins})
 
 
 def _input_shapes(call: dict[str, Any]) -> str:

@@ -43,6 +43,10 @@ CASES = {
     "enum member": "class E(enum.Enum):\n A = 2\n B = 3\nK = E($)\ndef f(x): return x if K is E.A else -x",
     "sentinel": "A = object()\nK = A if $ == 2 else object()\ndef f(x): return x if K is A else -x",
     "identity of lists": "A = [1]\nK = A if $ == 2 else [1]\ndef f(x): return x if K is A else -x",
+    "sentinel in an attribute": (
+        "A = object()\nclass Model(nn.Module):\n def forward(self, x): return x if self.k[0] is A else -x\n"
+        "def build():\n m = Model()\n m.k = [A if $ == 2 else object()]\n return m"
+    ),
     "shadowed builtin": "if $ == 3:\n def abs(x): return -x\ndef f(x): return abs(x)",
     "closure": "def make(k):\n return lambda x: x * k\nf = make($)",
     "closure of a callee": "def make(k):\n return lambda x: x * k\ng = make($)\ndef f(x): return g(x)",

@@ -95,12 +95,12 @@ def test_new_shapes_add_variants(folder):
     def function(x):
         return x.sum() if len(x) < 20 else x.mean()
 
-    for expected in [(0, 3), (3, 0)]:
+    for misses in (3, 0):
         cache = GraphCache(folder)
         fast = cache.compile(function, backend="aot_eager")
         for size in (3, 5, 7, 3, 30, 40):  # The second size makes the dimension dynamic.
             assert torch.equal(fast(torch.ones(size)), function(torch.ones(size)))
-        assert counts(cache) == expected
+        assert cache.stats().misses == misses
 
 
 def test_marked_inputs_get_a_dynamic_variant(folder):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import platform
+import random
 import sys
 
 import pytest
@@ -35,6 +36,7 @@ def define(tmp_path, monkeypatch):
 
     def define(source, value, way):
         monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+        random.seed(0)
         main, _, helper = source.replace("$", str(value)).partition("\n---\n")
         caller = "" if "class Model" in main else CALLER
         for name, text in {"case_helper": helper, "case_main": f"{PRELUDE}{main}\n{caller}"}.items():
@@ -42,7 +44,7 @@ def define(tmp_path, monkeypatch):
             importlib.invalidate_caches()
             module = importlib.import_module(name)
             for key in [key for key in vars(module) if not key.endswith("__")]:
-                delattr(module, key)
+                vars(module).pop(key, None)
             importlib.reload(module)
         if way == "compile" and hasattr(module, "f"):
             return module.f
