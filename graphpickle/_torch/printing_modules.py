@@ -15,8 +15,13 @@ from torch.utils import _pytree as pytree
 from graphpickle._torch.operators import _REGISTERING_MODULES
 from graphpickle._torch.programs import GUARDS_MODULE, describe_helper
 
-# Beside nn.Module's own: what a layer derives from its parameters, and packed weights, which are in the state_dict.
-_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs", "_packed_params"}
+_BOOKKEEPING = {
+    *vars(nn.Module()),
+    "_compiled_call_impl",
+    *("_flat_weights", "_flat_weight_refs"),  # derived from a recurrent layer's parameters
+    *("_load_hook", "_initialize_hook"),  # a lazy layer's handles on its own hooks
+    "_packed_params",  # a quantized layer's weights, which the state_dict supplies
+}
 _STATE_DICT_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
 _NORMALIZATIONS: dict[type, str] = {
     parametrizations._WeightNorm: "parametrizations.weight_norm",

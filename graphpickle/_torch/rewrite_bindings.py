@@ -1,6 +1,5 @@
 """torch's private Python bindings, and the ATen operators behind them."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,10 @@ _BINDING_NAMESPACES = ("torch._C._nn", "torch._C._VariableFunctions")
 
 def find_in_torch(name: str) -> Any | None:
     """What a dotted name that starts with "torch." refers to, or None if this version lacks it."""
-    return functools.reduce(lambda found, part: getattr(found, part, None), name.split(".")[1:], torch)
+    found: Any = torch
+    for part in name.split(".")[1:]:
+        found = getattr(found, part, None)
+    return found
 
 
 def hidden_bindings() -> Iterator[Any]:

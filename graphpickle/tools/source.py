@@ -99,7 +99,7 @@ def _docstring(text: Text, unknown: list[str]) -> str:
         f"    model = {CLASS_NAME}({arguments})\n    model.load_state_dict(state_dict)",
     ]
     notes = {
-        "`constants` maps these names to tensors, which are not in the state_dict and whose values were unknown:": unknown,
+        "`constants` supplies these tensors, which are not in the state_dict and had no values:": unknown,
         "Import whatever registers these operators first:": sorted(text.outside_operators),
     }
     for lead, names in notes.items():

@@ -51,6 +51,11 @@ _RENAMED: dict[type, Callable[[Any], dict[str, Any]]] = {
     nn.GRU: lambda layer: {"mode": _MISSING, "proj_size": _MISSING},
     nn.LSTM: lambda layer: {"mode": _MISSING},
 }
+if hasattr(nn, "LinearCrossEntropyLoss"):
+    _RENAMED[nn.LinearCrossEntropyLoss] = lambda loss: {
+        "in_features": loss.linear.in_features,
+        "bias": loss.linear.bias is not None,
+    }
 
 
 class Construction(NamedTuple):
@@ -99,8 +104,8 @@ def _arguments(layer: nn.Module, cls: type) -> dict[str, Any]:
     if "bias" in parameters and not isinstance(known.get("bias"), bool) and hasattr(layer, "bias"):
         known["bias"] = (layer.bias() if is_quantized(layer) and callable(layer.bias) else layer.bias) is not None
     dtypes = {tensor.dtype for tensor in layer.parameters()}
-    if "dtype" not in known and len(dtypes) == 1 and dtypes != {torch.float32} and not is_quantized(layer):
-        known.update({"dtype": dtype for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1})
+    if dtypes in ({torch.float16}, {torch.bfloat16}, {torch.float64}) and not is_quantized(layer):
+        known.setdefault("dtype", dtypes.pop())
     known.update(_RENAMED[cls](layer) if cls in _RENAMED else {})
     if cls is nn.RNN:
         parameters["nonlinearity"] = _Kind("nonlinearity", _Kind.KEYWORD_ONLY, default="tanh")

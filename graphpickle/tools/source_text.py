@@ -2,6 +2,7 @@
 
 import builtins
 import collections
+import dataclasses
 import enum
 import keyword
 import math
@@ -148,6 +149,11 @@ class Text:
             return self.attribute(self.reference(kind), value.name)
         if callable(value) and not isinstance(value, torch.nn.Module):
             return self.reference(value)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+            spelled = f"{self.reference(kind)}({', '.join(self.arguments((), fields, variable))})"
+            if dataclasses.replace(value) == value:  # Otherwise its constructor changes what it is given.
+                return spelled
         return self._composite(value, lambda items: [self.value(item, variable) for item in items])
 
     def _composite(self, value: Any, spell: Callable[[Iterable[Any]], list[str]]) -> str:

@@ -104,7 +104,7 @@ def test_parameters_as_inputs(importer):
 
 
 def test_parameters_come_sorted_by_name_in_every_process(tmp_path):
-    model, x = make("attention")
+    model, _ = make("attention")
     graphpickle.dump(fx.symbolic_trace(model), tmp_path / "model.gpk")
     code = """
         import json, sys, graphpickle

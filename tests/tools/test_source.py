@@ -217,6 +217,7 @@ LEAVES = st.one_of(
     st.complex_numbers(),
     st.text(),
     st.binary(),
+    st.builds(Moments, st.integers(), st.none()),
     st.sampled_from([..., torch.bfloat16, torch.strided, torch.channels_last, torch.device("cuda", 1), Colour.RED]),
 )
 
