@@ -14,7 +14,7 @@ from torch import fx
 from graphpickle._targets.names import name_of
 from graphpickle._targets.table import Name
 from graphpickle._torch.printing import set_renaming
-from graphpickle._torch.rewrite_bindings import find_in_torch
+from graphpickle._torch.rewrite_bindings import find_in_torch, private_mode_switches
 
 # FX hands over one statement at a time. Only the callee at its start is matched, so no argument can be touched.
 _CALLEE = re.compile(r'(\w+(?: ?: (?:"[^"]*"|[^="]*))? = )(torch(?:\.\w+)+)\(')
@@ -27,8 +27,9 @@ def print_public_names(graph: fx.Graph) -> None:
 
 
 def keep_mode_switches() -> None:
-    """Tell dead-code elimination what it knows of the private call only: switching grad mode is a side effect."""
-    fx.has_side_effect(torch.set_grad_enabled)
+    """Tell dead-code elimination that switching a mode is a side effect, although nothing uses the result."""
+    for switch in (torch.set_grad_enabled, *private_mode_switches()):
+        fx.has_side_effect(switch)
 
 
 def shown_name(target: Any) -> Name | None:

@@ -6,6 +6,16 @@ from typing import Any
 import torch
 
 _BINDING_NAMESPACES = ("torch._C._nn", "torch._C._VariableFunctions")
+_NESTINGS = [f"_{kind}_{step}_nesting" for kind in ("vmap", "grad", "jvp") for step in ("increment", "decrement")]
+_DUAL_LEVELS = ("_enter_dual_level", "_exit_dual_level")
+_MODE_SWITCHES = {
+    "torch._C": (*_DUAL_LEVELS, "_set_fwd_grad_enabled"),
+    "torch._C._autograd": ("_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable"),
+    "torch._C._functorch": (*_NESTINGS, "set_inplace_requires_grad_allowed"),
+    "torch._functorch.eager_transforms": ("_set_tensor_requires_grad",),
+    "torch._functorch.predispatch": (*_NESTINGS, *_DUAL_LEVELS, "lazy_load_decompositions"),
+    "torch.autograd.grad_mode": ("_enter_inference_mode", "_exit_inference_mode"),
+}
 
 
 def find_in_torch(name: str) -> Any | None:
@@ -14,6 +24,12 @@ def find_in_torch(name: str) -> Any | None:
     for part in name.split(".")[1:]:
         found = getattr(found, part, None)
     return found
+
+
+def private_mode_switches() -> list[Any]:
+    """What Dynamo calls to enter and leave function transforms and inference mode. FX takes them for pure."""
+    found = (find_in_torch(f"{module}.{name}") for module, names in _MODE_SWITCHES.items() for name in names)
+    return [switch for switch in found if switch is not None]
 
 
 def hidden_bindings() -> Iterator[Any]:

@@ -68,7 +68,10 @@ def construct(text: Text, layer: nn.Module) -> Construction:
     cls = declared_class(layer)
     spelled: dict[str, Any] = {}
     values: dict[str, Any] = {}
-    for name, value in _arguments(layer, cls).items():
+    failure = f"{stable_name(cls)} cannot be made again from its attributes"
+    with trial(failure, "cpu"):
+        arguments = _arguments(layer, cls)
+    for name, value in arguments.items():
         if isinstance(value, nn.Module):
             code, values[name] = construct(text, value)
             spelled[name] = Code(code)
@@ -76,9 +79,7 @@ def construct(text: Text, layer: nn.Module) -> Construction:
             spelled[name] = values[name] = value
     code = text.call(text.reference(cls), **spelled)
     # Quantized layers pack their weights as they are made, which takes real memory.
-    with trial(
-        f"{stable_name(cls)} cannot be made again from its attributes", "cpu" if is_quantized(layer) else "meta"
-    ):
+    with trial(failure, "cpu" if is_quantized(layer) else "meta"):
         return Construction(code, cls(**values))
 
 

@@ -52,6 +52,30 @@ def test_dead_code_elimination_keeps_the_results():
     assert_same_behaviour(normal, gm, args)
 
 
+def in_inference_mode(x):
+    with torch.inference_mode():
+        y = x.sin()
+    return y.clone(), x.cos()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.vmap(lambda row: row.dot(row)),
+        torch.func.grad(lambda x: x.sin().sum()),
+        lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
+        in_inference_mode,
+    ],
+    ids=["vmap", "grad", "jvp", "inference_mode"],
+)
+def test_dead_code_elimination_keeps_regions(function):
+    gm, args = via_dynamo(lambda x: function(x), torch.randn(3, 2, requires_grad=True))
+    normal = normalize(gm)
+    normal.graph.eliminate_dead_code()
+    normal.recompile()
+    assert_same_behaviour(normal, gm, args)
+
+
 def test_dead_code_elimination_keeps_the_results_in_another_process(tmp_path):
     graphpickle.dump(normalize(with_private_calls()[0]), tmp_path / "normal.gpk")
     code = """

@@ -189,6 +189,12 @@ def test_a_fake_constant_becomes_an_argument():
         instantiate(source, gm.state_dict())
 
 
+def test_a_quantized_layer_without_data_is_refused():
+    data = graphpickle.dumps(CASES["quantized_modules"]()[0])
+    with pytest.raises(ConversionError, match="node 'conv'"):
+        to_source(graphpickle.loads(data, fake=True))
+
+
 def test_a_tensor_subclass_is_refused():
     with pytest.raises(ConversionError, match=r"attribute 'weight' \(node 'weight'\).*'Scaled'"):
         to_source(CASES["tensor_subclass_weight"]()[0])
