@@ -1,0 +1,90 @@
+"""`graphpickle cache`."""
+
+import argparse
+import collections
+import dataclasses
+import sys
+import time
+from typing import Any
+
+from graphpickle._format.files import clean_path
+from graphpickle.cache.entry import Entry
+from graphpickle.cache.graph_cache import GraphCache
+from graphpickle.cli import terminal
+from graphpickle.errors import CacheError
+from graphpickle.tools.summary_text import Section, counted, size_text
+
+
+def run(arguments: argparse.Namespace) -> int:
+    cache, local_only = _open(arguments.location), arguments.local_only
+    if arguments.action == "list":
+        _list(cache, cache.entries(local_only=local_only), arguments.json)
+    elif arguments.action == "stats":
+        _stats(cache, cache.entries(local_only=local_only), arguments.json)
+    else:
+        # The folder does not record its users' max_bytes, and the default could be far below it.
+        max_bytes = getattr(arguments, "max_bytes", None)
+        if arguments.action == "prune":
+            removed = cache.prune(sys.maxsize if max_bytes is None else max_bytes, local_only=local_only)
+        else:
+            removed = cache.clear(local_only=local_only)
+        terminal.say(f"Removed {_entries(removed)} from {cache.stats().folder if local_only else cache.location}.")
+    return 0
+
+
+def _open(location: str | None) -> GraphCache:
+    """GraphCache would make a mistyped folder, and report that it is empty."""
+    if location and location.strip() and "://" not in location and not clean_path(location.strip()).is_dir():
+        raise CacheError(f"there is no cache folder {location!r}. Check the path, or leave it out for the default.")
+    return GraphCache(location)
+
+
+def _list(cache: GraphCache, entries: list[Entry], as_json: bool) -> None:
+    if as_json:
+        terminal.show_json([dataclasses.asdict(entry) for entry in entries])
+        return
+    rows = [
+        (
+            entry.name[:12],
+            entry.kind,
+            "shared" if entry.shared else "local",
+            size_text(entry.size),
+            _date(entry.last_used),
+            "expired" if entry.expired else _date(entry.expires),
+            entry.key,
+        )
+        for entry in entries
+    ]
+    headings = "name", "kind", "store", ">size", "last used", "expires", "key"
+    terminal.show_tables([Section(f"{cache.location}: {_entries(len(entries))}", headings, rows)])
+
+
+def _stats(cache: GraphCache, entries: list[Entry], as_json: bool) -> None:
+    groups = collections.defaultdict(list)
+    for entry in entries:
+        groups["shared" if entry.shared else "local", entry.kind].append(entry)
+    kinds = [{"store": store, "kind": kind, **_totals(group)} for (store, kind), group in sorted(groups.items())]
+    stats = {"location": cache.location, "folder": cache.stats().folder, **_totals(entries), "kinds": kinds}
+    if as_json:
+        terminal.show_json(stats)
+        return
+    title = f"{cache.location}: {_entries(len(entries))}, {size_text(stats['bytes'])}"
+    rows = [(k["store"], k["kind"], f"{k['entries']:,}", f"{k['expired']:,}", size_text(k["bytes"])) for k in kinds]
+    note = "" if stats["folder"] == cache.location else f"The local folder is {stats['folder']}."
+    terminal.show_tables([Section(title, ("store", "kind", ">entries", ">expired", ">size"), rows, note)])
+
+
+def _totals(entries: list[Entry]) -> dict[str, Any]:
+    expired, size = sum(entry.expired for entry in entries), sum(entry.size for entry in entries)
+    return {"entries": len(entries), "expired": expired, "bytes": size}
+
+
+def _entries(count: int) -> str:
+    return counted(count, "entry", "entries")
+
+
+def _date(seconds: float | None) -> str:
+    try:
+        return "-" if seconds is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
+    except (OverflowError, OSError, ValueError):  # beyond the calendar
+        return "-"

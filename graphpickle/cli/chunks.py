@@ -1,0 +1,55 @@
+"""Passes over a payload's tensor data, a few chunks at a time and without torch."""
+
+import functools
+import os
+from typing import BinaryIO
+
+from graphpickle._format import weights
+from graphpickle._format.container import StoredChunk, padding, write_container
+from graphpickle._format.payload import Payload, malformed_as_invalid
+from graphpickle.options import Limits, Options, Progress
+
+_THREADS = min(os.cpu_count() or 1, 8)
+
+
+def check_chunks(payload: Payload, progress: Progress | None, *, unpack: bool = True) -> None:
+    """Every checksum and, with `unpack`, that each chunk unpacks to its size."""
+
+    def check(batch: list[tuple[weights.Chunk, StoredChunk]]) -> int:
+        for chunk, place in batch:
+            _unpacked(payload, place, chunk.length) if unpack else weights.stored_chunk(payload.container, place)
+        return sum(chunk.length for chunk, _ in batch)
+
+    located = weights.locate_chunks(payload.container, payload.tables, whole=payload.has_metadata)
+    done, total = 0, sum(chunk.length for chunk, _ in located)
+    for length in weights.in_order(check, weights.batched(located, lambda pair: pair[0].length), _THREADS):
+        done += length
+        if progress:
+            progress(done, total)
+
+
+def recompress(payload: Payload, out: BinaryIO, options: Options, limits: Limits, progress: Progress | None) -> None:
+    """The same frames and tensor data, packed anew. Nothing is built, so nothing needs trust or can be left out."""
+    container = payload.container
+    places: dict[tuple[int, int], tuple[StoredChunk, int, int]] = {}
+    for chunk, place in weights.locate_chunks(container, payload.tables, whole=True):
+        offset = 0
+        for storage, start, length in chunk.pieces:
+            places[storage, start] = place, chunk.length, offset
+            offset += length + padding(length)
+    unpacked = functools.lru_cache(2 * _THREADS)(functools.partial(_unpacked, payload))  # small storages share a chunk
+
+    def read(storage: int, start: int, length: int) -> memoryview:
+        place, chunk_length, offset = places[storage, start]
+        return unpacked(place, chunk_length)[offset : offset + length]
+
+    frames = {kind: container.frame(kind, limits) for kind in container.frames}
+    chunks = weights.encode_chunks(payload.tables, read, options.compress_weights, _THREADS, progress)
+    write_container(out.write, container.torch_version, frames, options.compression_level, chunks)
+
+
+def _unpacked(payload: Payload, place: StoredChunk, length: int) -> memoryview:
+    out = memoryview(bytearray(length))
+    with malformed_as_invalid():
+        weights.read_chunk(payload.container, place, out)
+    return out

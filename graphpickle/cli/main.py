@@ -1,0 +1,94 @@
+"""Runs one command, and turns whatever stops it into a message and an exit status."""
+
+import contextlib
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from graphpickle.cli import terminal
+from graphpickle.cli.arguments import parse
+from graphpickle.cli.remedies import explain
+from graphpickle.errors import GraphPickleWarning
+
+ERROR = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The `graphpickle` command. Returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with _ending_cleanly(), _warnings_as_lines():
+            status = _run(argv)
+            sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        terminal.report("interrupted")
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if isinstance(error, OSError):
+            _drop_unwritable_output()
+        if isinstance(error, BrokenPipeError) or isinstance(error.__cause__, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        if os.environ.get("GRAPHPICKLE_DEBUG"):
+            for line in traceback.format_exc().splitlines():
+                print(terminal.printable(line), file=sys.stderr)
+        terminal.report("error", *explain(error))
+        return ERROR
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    try:
+        arguments = parse(argv)
+    except SystemExit:  # after --help or --version
+        return 0
+    # Imported only now, so that no command waits for what another needs.
+    return importlib.import_module(f"graphpickle.cli.{arguments.command}").run(arguments)
+
+
+@contextlib.contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    """`kill` unwinds as Ctrl-C does, so that no temporary file stays behind."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, previous)
+        yield
+
+
+@contextlib.contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        if isinstance(message, GraphPickleWarning):  # torch's are about code that the user did not write
+            terminal.report("warning", *explain(message))
+
+    handler, logger = _LogLines(logging.WARNING), logging.getLogger("graphpickle")
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", GraphPickleWarning)
+        warnings.showwarning = show
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        terminal.report("warning", *explain(GraphPickleWarning(record.getMessage())))
+
+
+def _drop_unwritable_output() -> None:
+    """Python would flush it again as it exits, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,61 @@
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from graphpickle import GraphCache, Options
+from tests.cli import models
+
+
+@pytest.fixture
+def cache():
+    cache = GraphCache()
+    cache.put("expired", 1, ttl=0.001)
+    cache.put("large", torch.ones(50_000), Options(compress_weights=False))
+    cache.put(models.HOSTILE, models.mlp())
+    time.sleep(0.002)
+    return cache
+
+
+def test_list(cli, cache):
+    assert [entry["key"] for entry in json.loads(cli("cache", "list", "--json").out)] == [
+        models.HOSTILE,
+        "large",
+        "expired",
+    ]
+    title, _, *rows = cli("cache", "list", cache.location).out.splitlines()
+    assert title == f"{cache.location}: 3 entries"
+    assert len(rows) == 3 and all(map(str.isprintable, rows)) and "200." in rows[1]
+
+
+def test_stats(cli, cache):
+    stats = json.loads(cli("cache", "stats", "--json").out)
+    assert (stats["entries"], stats["expired"], stats["bytes"]) == (3, 1, cache.stats().bytes)
+    assert cli("cache", "stats").out.splitlines()[2].split()[:4] == ["local", "graph", "3", "1"]
+
+
+@pytest.mark.parametrize("size", ["100000", "100,000", " 100 KB ", "0.1mb", "100KiB", "100k"])
+def test_prune_removes_the_expired_and_then_the_least_recently_used(cli, cache, size):
+    assert cli("cache", "prune").out == f"Removed 1 entry from {cache.location}.\n"
+    assert cli("cache", "prune", "--max-bytes", size).out.startswith("Removed 1 entry")
+    assert [entry.key for entry in cache.entries()] == [models.HOSTILE]
+
+
+@pytest.mark.parametrize("size", ["1,5GB", "-1", "lots", ""])
+def test_a_doubtful_size_removes_nothing(cli, cache, size):
+    assert "is not a size" in cli("cache", "prune", f"--max-bytes={size}").error
+    assert len(cache.entries()) == 3
+
+
+def test_clear_leaves_other_files(cli, cache):
+    Path(cache.location, "notes.txt").write_text("mine")
+    assert cli("cache", "clear").out.startswith("Removed 3 entries")
+    assert cache.entries() == [] and Path(cache.location, "notes.txt").exists()
+
+
+def test_a_mistyped_location_is_neither_made_nor_the_default(cli, cache):
+    assert "no cache folder 'typo'" in cli("cache", "list", "typo").error
+    assert "is empty" in cli("cache", "clear", "").error
+    assert not Path("typo").exists() and len(cache.entries()) == 3
