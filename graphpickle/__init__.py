@@ -28,6 +28,8 @@ from graphpickle.errors import (
 from graphpickle.options import Limits, Options
 
 if TYPE_CHECKING:
+    from graphpickle._devices.presence import register_fake_npu
+    from graphpickle._devices.rules import device_rule
     from graphpickle.cache.graph_cache import GraphCache
     from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, untrusted_names
     from graphpickle.tools.compare import differences, node_kinds
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that inspect() and the command line need not wait for torch.
 _HOMES = {
+    "_devices.presence": ("register_fake_npu",),
+    "_devices.rules": ("device_rule",),
     "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "untrusted_names"),
     "cache.graph_cache": ("GraphCache",),
     "tools.compare": ("differences", "node_kinds"),
@@ -56,6 +60,7 @@ __all__ = [
     "StateDictError", "UnsupportedValueError", "UntrustedError", "UsageError", "__version__", "debug_dumps",
     "differences", "dump", "dumps", "fingerprint", "inspect", "load", "loads", "node_kinds", "normalize",
     "to_flexflow", "to_source", "unstable_targets", "untrusted_names",
+    "device_rule", "register_fake_npu",
 ]  # fmt: skip
 
 

@@ -29,12 +29,11 @@ def autograd_works_on(device: torch.device) -> bool:
     """Whether autograd can record a fake tensor of this device. Where it cannot, torch aborts the process."""
     if device.type in ("cpu", "meta"):
         return True
-    if device.type == torch._C._get_privateuse1_backend_name():
-        return hasattr(torch, device.type)
-    accelerator = torch._C._accelerator_getAccelerator()
-    return (accelerator is not None and accelerator.type == device.type) or (
-        device.type == "cuda" and torch.backends.cuda.is_built()
-    )
+    try:
+        torch.Event(device)  # It needs the same device guard, raises where that is missing, and starts no driver.
+    except RuntimeError:
+        return False
+    return True
 
 
 def fake_maker(mode: Any) -> "PlainMaker":

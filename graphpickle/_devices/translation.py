@@ -1,0 +1,138 @@
+"""Putting a rule's nodes in the place of a decoded node."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphpickle._devices.building import Builder, LaidOut, aten
+from graphpickle._devices.examples import EXAMPLE_KEYS, Example
+from graphpickle._devices.strides import with_saved_strides
+from graphpickle._torch import device_examples, device_operators
+
+# Metadata about a node's own value. The rest says where it came from, which holds for its translation too.
+_OF_THE_VALUE = frozenset((*EXAMPLE_KEYS, "tensor_meta", "unbacked_bindings", "eager_input_vals", "original_aten"))
+
+
+class Translation:
+    """`examples` has what was saved of the node, its inputs and its users, and gains the nodes that replace them."""
+
+    def __init__(self, node: fx.Node, examples: dict[fx.Node, Any], destination: str) -> None:
+        self._node, self._examples = node, examples
+        self._builder = Builder(node.graph, examples, destination)
+        self._heirs: dict[fx.Node, fx.Node] = {}  # by new node: the one whose name and metadata it takes
+        self._replaced: list[fx.Node] = []
+
+    def apply(self, translate: Callable[..., Any], schema: Any | None) -> int:
+        """Returns how many nodes the rule made. It gets its arguments as `schema` orders them, or else as they are."""
+        node, builder = self._node, self._builder
+        args, kwargs = fx.map_arg((node.args, node.kwargs), builder.proxy)
+        if schema is not None:
+            args, kwargs = device_operators.bind(schema, args, kwargs)
+        with node.graph.inserting_before(node):
+            result = translate(*args, **kwargs)
+            if result is not NotImplemented:
+                result = self._unpacked(result, schema)
+                self._replace(node, result)
+        self._tidy(result)
+        return len(builder.made)
+
+    def _unpacked(self, result: Any, schema: Any | None) -> Any:
+        example = self._examples.get(self._node)
+        count = len(example) if type(example) is tuple else device_operators.result_count(schema) if schema else 1
+        return [result[index] for index in range(count)] if count > 1 and isinstance(result, fx.Proxy) else result
+
+    def _replace(self, old: fx.Node, result: Any) -> None:
+        if _is_sequence(result):
+            for user in list(old.users):
+                if (index := _index_taken(user, old)) is not None:
+                    self._replace(user, result[index])
+        if old.users:
+            new = self._finished(result, self._examples.get(old))
+            if isinstance(new, fx.Node):
+                is_taken = new in self._heirs or new not in self._builder.made
+                if is_taken and isinstance(old.meta.get("val"), torch.Tensor):  # a program finds its outputs by name
+                    new = aten.alias.default(self._builder.proxy(new)).node
+                if new in self._builder.made and new not in self._heirs:
+                    self._heirs[new], self._examples[new] = old, self._examples.get(old)
+            for user in list(old.users):
+                user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda used: new if used is old else used)
+        self._replaced.append(old)
+
+    def _finished(self, result: Any, example: Any) -> Any:
+        if not _is_sequence(result):
+            return self._builder.create_arg(with_saved_strides(result, example))
+        examples = example if type(example) is tuple else [None] * len(result)
+        return tuple(self._finished(item, saved) for item, saved in zip(result, examples, strict=True))
+
+    def _tidy(self, result: Any) -> None:
+        graph, made = self._node.graph, self._builder.made
+        for old in self._replaced:
+            graph.erase_node(old)
+        # The first result is computed even if unused, as the original was: batch norm updates statistics on the way.
+        while _is_sequence(result) or isinstance(result, LaidOut):
+            result = result[0] if result else None
+        first = result.node if isinstance(result, fx.Proxy) else None
+        unused = set()
+        for new in reversed(made):
+            if not (new.users or new is first or _has_effect(new)):
+                graph.erase_node(new)
+                unused.add(new)
+        origin = {key: value for key, value in self._node.meta.items() if key not in _OF_THE_VALUE}
+        origin.pop("is_wrapped", None)
+        for new in (new for new in made if new not in unused):
+            new.meta.update(origin)
+            for key in EXAMPLE_KEYS:
+                if any(key in old.meta for old in self._replaced):
+                    _add_example(new, key)
+            if new in self._heirs:
+                _inherit(new, self._heirs[new])
+
+
+def _is_sequence(result: Any) -> bool:
+    return isinstance(result, tuple | list) and not isinstance(result, LaidOut | Example)
+
+
+def _index_taken(user: fx.Node, node: fx.Node) -> int | None:
+    takes_one = user.target is operator.getitem and user.args[0] is node and type(user.args[1]) is int
+    return user.args[1] if takes_one else None  # type: ignore[return-value]
+
+
+def _has_effect(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    in_place = name.endswith("_") or name in ("setitem", "iadd", "isub", "imul", "itruediv") or "out" in node.kwargs
+    return in_place or "assert" in name or device_operators.mutates(node.target)
+
+
+def _add_example(node: fx.Node, key: str) -> None:
+    if not all(key in used.meta for used in node.all_input_nodes):
+        return
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: used.meta[key])
+    if node.target is operator.getitem and isinstance(args[0], tuple | list):
+        node.meta[key] = args[0][args[1]]
+        return
+    function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    try:
+        node.meta[key] = device_examples.fake_result(function, args, kwargs)
+    except (RuntimeError, TypeError):  # No fake kernel, or a size that depends on data. The graph itself is whole.
+        return
+
+
+def _inherit(new: fx.Node, old: fx.Node) -> None:
+    """The old example is kept where it fits, since those of later views share its storage."""
+    new.name = old.name
+    computed = {key: new.meta[key] for key in EXAMPLE_KEYS if key in new.meta}
+    new.meta.update({key: value for key, value in old.meta.items() if key not in ("is_wrapped", "eager_input_vals")})
+    for key, value in computed.items():
+        if isinstance(value, torch.Tensor) and not _fits(value, old.meta.get(key)):
+            new.meta[key] = value
+            if "tensor_meta" in new.meta:
+                new.meta["tensor_meta"] = device_examples.describe_tensor(value)
+
+
+def _fits(new: torch.Tensor, old: Any) -> bool:
+    if not (isinstance(old, torch.Tensor) and (new.dtype, new.dim(), new.device) == (old.dtype, old.dim(), old.device)):
+        return False
+    return all(a == b for a, b in zip(new.shape, old.shape, strict=True) if type(a) is type(b) is int)

@@ -1,0 +1,127 @@
+"""Real data on the emulated NPU. test_processes.py runs each function here, in a process that has installed it."""
+
+import torch
+from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import graphpickle
+from graphpickle import DeviceError, Options
+from tests.devices.graphs import (
+    SelfAttention,
+    assert_keeps_node_kinds,
+    assert_matches,
+    example_devices,
+    moved,
+    with_gradients,
+)
+from tests.inputs.cuda_graphs import recorded
+from tests.inputs.hard_graphs import via_dynamo
+
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function.__name__)
+    return function
+
+
+def on_npu(tensors):
+    return [tensor.to("npu") for tensor in tensors]
+
+
+def assert_shares_like_the_model(gm):
+    assert gm.inner.weight is gm.outer.weight
+    assert gm.row.data_ptr() == gm.table[1].data_ptr()
+
+
+@scenario
+def node_kinds():
+    assert_keeps_node_kinds("npu")
+
+
+@scenario
+def cpu_to_npu_and_back_by_every_front_end():
+    model, x = SelfAttention(), torch.randn(2, 5, 16)
+    program = torch.export.export(model, (x,))
+    for gm, inputs in (
+        (fx.symbolic_trace(model), (x,)),
+        (make_fx(model)(x), (x,)),
+        via_dynamo(model, x),
+        (program, (x,)),
+        (program.run_decompositions(), (x,)),
+    ):
+        for device in ("npu", "cpu"):
+            gm, inputs = moved((gm, inputs), device)
+            runnable = gm if isinstance(gm, nn.Module) else gm.module()
+            (output,) = torch.utils._pytree.tree_leaves(runnable(*inputs))
+            assert output.device.type == device
+            assert {name.partition(":")[0] for name in example_devices(runnable)} <= {device}
+            assert_matches(output, model(x))
+
+
+@scenario
+def sharing_survives_both_ways():
+    gm = fx.symbolic_trace(SelfAttention())
+    there = moved(gm, " NPU ")
+    assert_shares_like_the_model(there)
+    assert_shares_like_the_model(moved(there, None))
+    back = moved(there, {"npu": "cpu"})
+    assert_shares_like_the_model(back)
+    assert torch.equal(back.table, gm.table) and torch.equal(back.inner.weight, gm.inner.weight)
+
+
+@scenario
+def traced_on_the_npu():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU()).eval(), torch.randn(2, 3, 5, 5)
+    expected = model(x)
+    gm = make_fx(model.to("npu"))(x.to("npu"))
+    assert_matches(moved(gm, "cpu")(x), expected)
+
+
+@scenario
+def cuda_to_npu():
+    for gm, inputs, expected in recorded().values():
+        for meta in (True, False):
+            assert_matches(moved(gm, {"cuda": "npu"}, meta=meta)(*on_npu(inputs)), expected)
+
+
+@scenario
+def backward_graphs_of_the_cpus_kernels():
+    layer = nn.LSTM(8, 8, batch_first=True)
+
+    def attend(x):
+        heads = layer(x)[0].unsqueeze(1)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    x = torch.randn(2, 3, 8)
+    gm = make_fx(with_gradients(attend))(x)
+    assert "mkldnn_rnn_layer_backward" in gm.code and "for_cpu_backward" in gm.code
+    assert_matches(moved(gm, "npu")(x.to("npu")), gm(x))
+
+
+@scenario
+def weights_of_every_size_and_from_a_state_dict():
+    model = nn.Sequential(nn.Linear(1500, 1500), nn.Linear(1500, 1))
+    model.register_buffer("nothing", torch.empty(0))
+    expected = model.state_dict()
+    for options, state in (
+        (None, None),
+        (Options(compress_weights=False), None),
+        (Options(tensors="external"), expected),
+    ):
+        loaded = moved(model, "npu", options, state_dict=state).state_dict()
+        assert all(
+            tensor.device.type == "npu" and torch.equal(tensor.cpu(), expected[key]) for key, tensor in loaded.items()
+        )
+
+
+@scenario
+def an_index_that_is_absent():
+    graphpickle.register_fake_npu()  # which leaves a real one alone
+    try:
+        moved(torch.ones(1), "npu:1")
+    except DeviceError as error:
+        assert "npu:1" in str(error)
+    else:
+        raise AssertionError("loaded onto a device that is not there")
+    assert moved(torch.ones(1), 0).device == torch.device("npu:0")
