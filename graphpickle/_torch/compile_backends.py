@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import importlib
 import random
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,12 +22,11 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from graphpickle._torch.compile_kernels import Libraries, extract_kernels, load_kernels
-from graphpickle._torch.compile_values import Uncacheable
+from graphpickle._torch.compile_values import Uncacheable, graph_nodes
 
 _STORABLE_RESULT = {
     "bypass_autograd_cache_key": True,
     "bundled_autograd_cache": True,
-    "force_autograd_cache": True,
     "force_non_lazy_backward_lowering": True,
     # The backward is compiled before it is known whether the caller will retain the graph.
     "donated_buffer": False,
@@ -38,7 +38,7 @@ _SIDE_TABLE_OPERATORS = ("triton_kernel_wrapper", "flat_apply", "invoke_leaf_fun
 
 
 class Backend:
-    def __init__(self, backend: Any, mode: str | None, options: Mapping[str, Any] | None, dynamic: bool | None) -> None:
+    def __init__(self, backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> None:
         if backend is None:
             backend = getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
         self.choice = backend
@@ -57,7 +57,12 @@ class Backend:
         return self._compiler(graph, inputs)
 
     def compile_storable(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        with torch._functorch.config.patch(_STORABLE_RESULT), _no_autograd_cache_hits():
+        # Inductor needs no forcing, and a backend whose result torch cannot save fails when forced.
+        force = self.choice == "aot_eager" and can_store_aot_eager()
+        with (
+            torch._functorch.config.patch({**_STORABLE_RESULT, "force_autograd_cache": force}),
+            _no_autograd_cache_hits(),
+        ):
             compiled = self._compiler(graph, inputs)
             if entry := _autograd_entry(compiled):
                 entry.runtime_metadata.bw_donated_idxs = []  # At run time, torch takes None for "some".
@@ -71,9 +76,9 @@ class Backend:
         for node in graph_nodes(graph):
             if node.op == "call_module":
                 raise Uncacheable(f"Dynamo keeps the module {node.target} inside the graph")
-            if isinstance(node.target, torch._ops.HigherOrderOperator):
-                if node.target.name().startswith(_SIDE_TABLE_OPERATORS):
-                    raise Uncacheable(f"{node.target.name()} refers to code by a number of this process")
+            operator = node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else ""
+            if operator.startswith(_SIDE_TABLE_OPERATORS):
+                raise Uncacheable(f"{operator} refers to code by a number of this process")
 
     def restore(self, stored: "Bundle | CustomResult") -> Callable[..., Any]:
         if isinstance(stored, CustomResult):
@@ -116,24 +121,38 @@ class CustomResult:
     data: bytes
 
 
+def can_store_aot_eager() -> bool:
+    return hasattr(importlib.import_module("torch._dynamo.backends.debugging"), "AOTEagerOutputCode")
+
+
 def storable_form(compiled: Any) -> Bundle | CustomResult | torch.fx.GraphModule:
     for candidate in (compiled, getattr(compiled, "__self__", None), getattr(compiled, "graph_module", None)):
         if isinstance(candidate, torch.fx.GraphModule):
             return candidate
     if entry := copy.copy(_autograd_entry(compiled)):
-        libraries: Libraries = {}
-        for field in ("compiled_fw", "compiled_bw"):
-            part = copy.copy(getattr(entry, field))
-            if part is not None and isinstance(part.result, CompiledFxGraph):
-                part.result = copy.copy(part.result)
-                libraries |= extract_kernels(part.result)
-                if set(part.result.device_types) <= {"cpu"}:
-                    part.result = CpuGraph(part.result)
-                setattr(entry, field, part)
-        return Bundle(entry, libraries)
+        return _bundle(entry)
     if isinstance(compiled, SerializableCallable):
         return CustomResult(type(compiled), type(compiled).serialize_compile_artifacts(compiled))
     raise Uncacheable("the backend's result cannot be saved")
+
+
+def _bundle(entry: Any) -> Bundle:
+    libraries: Libraries = {}
+    for field in ("compiled_fw", "compiled_bw"):
+        if (part := copy.copy(getattr(entry, field))) is None:
+            continue
+        setattr(entry, field, part)
+        if isinstance(part.result, CompiledFxGraph):
+            part.pre_save()  # It works on a copy.
+            libraries |= extract_kernels(part.result)
+            if set(part.result.device_types) <= {"cpu"}:
+                part.result = CpuGraph(part.result)
+        elif (graph := getattr(part.result, "gm", None)) is not None:
+            # Torch's own attempt to save it has failed, as it does over local classes in the metadata.
+            for node in graph_nodes(graph):
+                node.meta = {key: value for key, value in node.meta.items() if key == "val"}
+            part.pre_save()
+    return Bundle(entry, libraries)
 
 
 @contextlib.contextmanager
@@ -146,7 +165,7 @@ def _no_autograd_cache_hits() -> Iterator[None]:
     state = random.getstate()
     random.seed()
     try:
-        with torch.compiler.config.patch(cache_key_tag=secrets.token_hex(16)):
+        with torch.compiler.config.patch(cache_key_tag=secrets.token_hex(16)):  # type: ignore[attr-defined]
             yield
     finally:
         random.setstate(state)
@@ -155,13 +174,6 @@ def _no_autograd_cache_hits() -> Iterator[None]:
 def _autograd_entry(compiled: Any) -> Any:
     serialize = getattr(compiled, "serialize", None)
     return serialize and serialize()
-
-
-def graph_nodes(graph: torch.fx.GraphModule | None) -> Iterator[torch.fx.Node]:
-    """Those of its subgraphs too."""
-    for module in graph.modules() if graph is not None else ():
-        if isinstance(module, torch.fx.GraphModule):
-            yield from module.graph.nodes
 
 
 def count_overlap_guards() -> int:

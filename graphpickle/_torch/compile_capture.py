@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import convert_frame
+from torch._dynamo.aot_compile import aot_compile_fullgraph
 from torch._dynamo.eval_frame import set_enable_dynamic
 from torch._dynamo.package import SerializedCode
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
@@ -30,6 +31,8 @@ _CAPTURE_SETTINGS = {
     "skip_guards_on_constant_func_defaults": False,
     "assume_dunder_attributes_remain_unchanged": False,
 }
+# Older versions do it inside the capture, and doing it twice loses the modes.
+_CALLER_SETS_MODES_ASIDE = "torch_function_mode_stack_state_mgr" in aot_compile_fullgraph.__code__.co_names
 _numbers = itertools.count()
 
 
@@ -74,18 +77,20 @@ class Capture:
     def __init__(self, entry: FunctionType, call: dict[str, Any]) -> None:
         scope, before = entry.__globals__, set(entry.__globals__)
         try:
-            result = convert_frame.fullgraph_capture(entry, tuple(call.values()), {})
+            with torch_function_mode_stack_state_mgr if _CALLER_SETS_MODES_ASIDE else contextlib.nullcontext():
+                result = convert_frame.fullgraph_capture(entry, tuple(call.values()), {})
         finally:
             added = [name for name in scope.keys() - before if name.startswith("_") and not name.endswith("__")]
             self._installed = {name: scope[name] for name in added}
-        self._result, self._backend_input = result.graph_capture_output, result.backend_input
+        self._result = result.graph_capture_output
+        self._backend_input: Any = result.backend_input
         self._installed |= {alias: scope[alias] for alias in self._result.import_sources}
         self._names = {**helpers(), "L": call, "G": {**scope}}
         for name in added:
             if not name.startswith("__import_"):
                 del scope[name]
         self.traced_code: set[CodeType] = set(self._result.traced_code) - {entry.__code__}
-        self.graph: torch.fx.GraphModule | None = self._backend_input and self._backend_input.graph_module
+        self.graph: torch.fx.GraphModule | None = getattr(self._backend_input, "graph_module", None)
         self.example_inputs: list[Any] = self._backend_input.example_inputs if self._backend_input else []
         self._mutates_inputs = False
 
@@ -108,7 +113,8 @@ class Capture:
     def backend_context(self) -> Iterator[None]:
         context = TracingContext(self._backend_input.fake_mode)
         context.tensor_to_context = self._backend_input.tensor_to_context
-        with compile_context(CompileContext(convert_frame.get_compile_id({}))), tracing(context):
+        compilation = CompileContext(convert_frame.get_compile_id({}))
+        with compile_context(compilation), tracing(context), torch_function_mode_stack_state_mgr:
             yield
         inputs = context.fw_metadata.input_info if context.fw_metadata else ()
         self._mutates_inputs = any(info.mutates_data or info.mutates_metadata for info in inputs)
@@ -128,22 +134,24 @@ class Capture:
         return list(dict.fromkeys((kind, _GLOBAL_LOOKUP.sub(replace, expression)) for kind, expression in checks))
 
     def _importable(self, alias: str) -> str:
-        value = self._installed[alias]
+        value: Any = self._installed[alias]
         if value is vars(builtins):
             return "builtins"
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
             return f"module({value.__name__!r})"
-        if isinstance(value, type) and getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
-            return f"module({value.__module__!r}).{value.__name__}"
+        if isinstance(value, type):
+            module, name = value.__module__, value.__name__
+            if getattr(sys.modules.get(module), name, None) is value:
+                return f"module({module!r}).{name}"
         raise Uncacheable(f"the trace refers to a {type(value).__name__} that exists only in this process")
 
     def _path_to_scope(self, scope: dict[str, Any], checks: list[Check]) -> str:
         """Globals of no imported module, such as a GraphModule's, are reached through a function that has them."""
         for _, expression in checks:
             function = expression.removesuffix(".__code__")
-            if function != expression and "___unnamed_scope" not in function:
-                if getattr(self._evaluate(function), "__globals__", None) is scope:
-                    return self._portable([("object", f"{function}.__globals__")])[0][1]
+            reachable = function != expression and "___unnamed_scope" not in function
+            if reachable and getattr(self._evaluate(function), "__globals__", None) is scope:
+                return self._portable([("object", f"{function}.__globals__")])[0][1]
         raise Uncacheable("the trace reads the globals of a module that is not in sys.modules")
 
 
@@ -156,7 +164,6 @@ def capturing(dynamic: bool | None) -> Iterator[None]:
         contextlib.nullcontext() if dynamic is None else set_enable_dynamic(dynamic),
         get_metrics_context(),
         dynamo_timed("fullgraph_capture"),
-        torch_function_mode_stack_state_mgr,
         torch.random.fork_rng(devices=[]),
     ):
         yield

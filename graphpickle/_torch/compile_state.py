@@ -143,7 +143,3 @@ def code_entering_dynamo(frame: FrameType) -> tuple[CodeType, dict[str, Any]] | 
         return None
     translator = frame.f_locals["self"]
     return translator.f_code, translator.f_globals
-
-
-def is_compiled_module(model: object) -> bool:
-    return isinstance(model, torch._dynamo.OptimizedModule)

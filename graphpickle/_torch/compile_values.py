@@ -13,7 +13,14 @@ from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wr
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 _HOOK_TABLES = frozenset(name for name in _MODULE_FIELDS if "hooks" in name)
 # References to a module's own weights, and Dynamo's marks, which come and go without changing what it computes.
-_DERIVED_FIELDS = ("_flat_weights", "_flat_weight_refs", "_compiled_call_impl", "_is_torch_compile")
+_DERIVED_FIELDS = (
+    "_flat_weights",
+    "_flat_weight_refs",
+    "_compiled_call_impl",
+    "_is_torch_compile",
+    "_torchdynamo_wrapper_id",
+)
+CLASS_COUNTERS = ("_autograd_function_id",)
 _MARKS = ("dynamic_indices", "weak_dynamic_indices", "unbacked_indices", "strict_unbacked_indices", "static_indices")
 _SHAPE_MARKS = tuple(f"_dynamo_{name}" for name in (*_MARKS, "dynamic_range", "shape_ids", "unbacked_bounds"))
 
@@ -33,6 +40,11 @@ def outside_modes() -> Iterator[None]:
 
 def is_torch_type(kind: type) -> bool:
     return str(kind.__module__).partition(".")[0] == "torch"
+
+
+def is_binding(owner: object) -> bool:
+    """Whether this is what pybind11 keeps as the `__self__` of a plain function."""
+    return type(owner).__name__.startswith(("PyCapsule", "pybind11"))
 
 
 def tensor_kind(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -134,12 +146,6 @@ def split_module_fields(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[st
     return weights, others
 
 
-def share_module_tables(source: torch.nn.Module, wrapper: torch.nn.Module) -> None:
-    """Let `wrapper` show the parameters, buffers and children of `source` as its own."""
-    for name in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
-        vars(wrapper)[name] = vars(source)[name]
-
-
 def set_constants(program: torch.export.ExportedProgram, constants: dict[str, Any]) -> None:
     program._constants = constants
 
@@ -164,3 +170,10 @@ def resolve_dynamic_shapes(shapes: Any, model: torch.nn.Module, args: Any, kwarg
     """The helpers that collect shapes by tensor identity, as the plain structure that they stand for."""
     helpers = (torch.export.ShapesCollection, torch.export.AdditionalInputs)
     return shapes.dynamic_shapes(model, args, kwargs) if isinstance(shapes, helpers) else shapes
+
+
+def graph_nodes(graph: torch.fx.GraphModule | None) -> Iterator[torch.fx.Node]:
+    """Those of its subgraphs too."""
+    for module in graph.modules() if graph is not None else ():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from module.graph.nodes

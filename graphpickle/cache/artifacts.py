@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import zstandard
 
-from graphpickle._torch.compile_backends import Backend, graph_nodes, storable_form
-from graphpickle._torch.compile_values import operator_definition
+from graphpickle._torch.compile_backends import Backend, storable_form
+from graphpickle._torch.compile_values import graph_nodes, operator_definition
 from graphpickle.cache.origins import is_toolchain
 from graphpickle.cache.reads import Reads
 from graphpickle.options import Options
@@ -27,37 +27,20 @@ def pack(compiled: Callable[..., Any] | None, companion: object) -> bytes:
 def unpack(body: bytes, backend: Backend) -> tuple[Callable[..., Any] | None, Any]:
     form, companion = pickle.loads(zstandard.decompress(body))
     if isinstance(form, bytes):
+        from graphpickle.cache.payloads import load_trusting
+
         return load_trusting(form, meta=False).forward, companion
     return None if form is None else backend.restore(form), companion
 
 
-def load_trusting(payload: bytes, **arguments: Any) -> Any:
-    """`loads` for a payload whose signature has been checked: it may use any name."""
-    from graphpickle.errors import UntrustedError
-    from graphpickle.pickler import loads
-
-    try:
-        return loads(payload, **arguments)
-    except UntrustedError as error:
-        return loads(payload, **{**arguments, "trusted": error.names})
-
-
 def compile_watched(backend: Backend, graph: torch.fx.GraphModule, inputs: list[Any], reads: Reads) -> Any:
     """Run the backend, noting the devices that it builds for and any user code that it traces in its turn."""
-    note_devices(graph, reads)
+    reads.add_devices(graph)
     subclasses = any(not is_toolchain(type(value).__module__) for value in inputs)
     # Watching slows a compiler down, so it is left out where only torch's own code can run.
     watch = subclasses or foreign_targets(graph) or not isinstance(backend.choice, str)
     with reads.watching() if watch else contextlib.nullcontext():
         return backend.compile_storable(graph, inputs)
-
-
-def note_devices(graph: torch.fx.GraphModule, reads: Reads) -> None:
-    for node in graph_nodes(graph):
-        value = node.meta.get("example_value", node.meta.get("val"))
-        for item in value if isinstance(value, tuple | list) else [value]:
-            if isinstance(item, torch.Tensor) and item.device.type not in ("cpu", "meta"):
-                reads.add(("device", str(item.device)))
 
 
 def foreign_targets(graph: torch.fx.GraphModule) -> list[Any]:

@@ -8,6 +8,7 @@ import functools
 import io
 import logging
 import os
+import random
 import struct
 import sys
 import threading
@@ -40,7 +41,7 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, MappingProxyType, collections.
 # Their state says nothing about what a trace computes. The environment is covered variable by variable.
 _IRRELEVANT = (logging.Logger, logging.Handler, io.TextIOBase, type(os.environ), threading.Thread)
 _BOOKKEEPING = frozenset(
-    {"_abc_impl", "_is_protocol", "_value2member_map_", "_hashable_values_", "_autograd_function_id"}
+    {"_abc_impl", "_is_protocol", "_value2member_map_", "_hashable_values_", *compile_values.CLASS_COUNTERS}
 )
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -57,10 +58,11 @@ class Describer:
     Strings appear only as digests, since descriptions are logged and a string may be a password.
     """
 
-    def __init__(self, names: Mapping[int, str] | None = None) -> None:
+    def __init__(self, names: Mapping[int, str] | None = None, *, in_classes_only: bool = False) -> None:
+        """`names` stand for objects, by `id`, that the key covers in another way."""
         self.reached: set[CodeType] = set()
         """All code that the descriptions so far cover."""
-        self._names, self._markers = names or {}, _Markers()
+        self._names, self._in_classes_only, self._markers = names or {}, in_classes_only, _Markers()
         self._described: dict[int, tuple[object, str]] = {}
         self._classes: dict[int, tuple[type, str, list[type]]] = {}
 
@@ -88,7 +90,7 @@ class Describer:
 
     def _describe(self, value: object) -> str:
         # A walk only names the classes that it meets. Each is described apart and once, whatever led to it.
-        walk = _Walk(self.reached, self._names, self._markers)
+        walk = _Walk(self.reached, {} if self._in_classes_only else self._names, self._markers)
         text = walk.text(value)
         pending, classes = walk.classes, {}
         while pending:
@@ -178,7 +180,8 @@ class _Walk:
         if kind is MethodType:
             return f"method({self._join((value.__func__, value.__self__))})"
         if kind is BuiltinFunctionType:
-            owner = value.__self__ if isinstance(value.__self__, (*_CONTAINERS, torch.Tensor, str)) else None
+            is_method = value.__module__ is None and not isinstance(value.__self__, random.Random)
+            owner = value.__self__ if is_method and not compile_values.is_binding(value.__self__) else None
             return f"builtin {value.__module__}.{value.__qualname__}" + ("" if owner is None else self.text(owner))
         if issubclass(kind, ModuleType):
             return self._module(value)
@@ -274,13 +277,15 @@ def _native_state(value: Any) -> object:
     kind = type(value)
     for base in (int, float, str, bytes, complex):
         if isinstance(value, base):
-            return base.__getnewargs__(value)  # type: ignore[arg-type]
+            return base.__getnewargs__(value)  # type: ignore[union-attr, arg-type]
     if isinstance(value, staticmethod | classmethod):
         return value.__func__
     if isinstance(value, property):
         return value.fget, value.fset
     if isinstance(value, GeneratorType):  # A context manager that serves as a decorator keeps one.
         return value.gi_code, value.gi_frame and (value.gi_frame.f_lasti, value.gi_frame.f_locals)
+    if isinstance(value, threading.local):
+        return vars(value)
     if isinstance(value, weakref.ref):
         return value()
     if isinstance(value, contextvars.ContextVar):
@@ -290,7 +295,7 @@ def _native_state(value: Any) -> object:
         state = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception:
         if is_toolchain(kind.__module__) and not compile_values.is_torch_type(kind) and not hasattr(kind, "__iter__"):
-            return None  # a lock, a descriptor, thread-local storage
+            return None  # a lock or a descriptor
         raise Uncacheable(
             f"the trace can read a {kind.__module__}.{kind.__qualname__}, whose state is hidden"
         ) from None

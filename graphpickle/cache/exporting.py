@@ -1,6 +1,7 @@
 """torch.export, skipped when nothing that the trace could read has changed."""
 
 import copy
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,19 +11,20 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from graphpickle._codec.collector import collector_paused
 from graphpickle._torch import compile_state, compile_values
+from graphpickle._torch.compile_module import CompiledModule, original
 from graphpickle._torch.compile_values import Uncacheable
 from graphpickle.cache import reads
-from graphpickle.cache.artifacts import load_trusting, note_devices
 from graphpickle.cache.describe import Describer, attributes
 from graphpickle.cache.environment import environment, identify, setting_text
-from graphpickle.cache.job import brief
+from graphpickle.cache.payloads import load_trusting
 from graphpickle.cache.store import Found, Store
 from graphpickle.cache.tally import Tally
 from graphpickle.cache.variants import Variants
-from graphpickle.cache.wrappers import original
 from graphpickle.errors import GraphPickleError, UsageError
 from graphpickle.options import Options
+from graphpickle.pickler import dumps, loads
 
 log = logging.getLogger("graphpickle.cache")
 
@@ -40,10 +42,10 @@ def cached_export(
         raise UsageError(f"a {type(model).__name__} cannot be exported. Wrap it in a torch.nn.Module.")
     if not isinstance(args, tuple):
         raise UsageError(f"args is a {type(args).__name__}. Pass a tuple of example inputs, such as (x,).")
-    request = _Request(original(model), args, dict(kwargs or {}), options)
+    request = _Request(model, args, dict(kwargs or {}), options)
     label, family = identify(request.model)
     try:
-        with request.describe.numbering_markers():
+        with collector_paused(), request.describe.numbering_markers():
             variants = Variants(store, "export", label, family, request.given())
     except Uncacheable as error:
         log.warning("the export of %s is not cached: %s", label, error)
@@ -60,8 +62,9 @@ def cached_export(
             return program
         return None
 
-    if (program := load()) is not None:
-        return program
+    with collector_paused():
+        if (program := load()) is not None:
+            return program
     with variants.building():
         if (program := load()) is not None:
             return program
@@ -70,19 +73,24 @@ def cached_export(
         with watched.watching():
             program = request.export()
         try:
-            note_devices(program.graph_module, watched)
+            watched.add_devices(program.graph_module)
             variants.add(watched.finish(), request.without_weights(program))
         except (Uncacheable, GraphPickleError) as error:
-            log.warning("the export of %s is not cached: %s", label, brief(error))
+            log.warning("the export of %s is not cached: %s", label, error)
     return program
 
 
 class _Request:
     """Export makes parameters, buffers and inputs fake, so only their outlines count. Other tensors count by value."""
 
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Mapping[str, Any]):
+    def __init__(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], options: Mapping[str, Any]
+    ) -> None:
         self.model, self.args, self.kwargs, self.options = model, args, kwargs, options
         self._modules = dict(model.named_modules(remove_duplicate=False))
+        for path, module in list(self._modules.items()):
+            if isinstance(module, CompiledModule):  # It holds its original beside its children, not among them.
+                self._modules[f"{path}.<original>".lstrip(".")] = original(module)
         self.describe = Describer({id(module): f"model.{path}" for path, module in reversed(self._modules.items())})
         self._tensors = {
             f"{path}.{name}".lstrip("."): value
@@ -104,7 +112,7 @@ class _Request:
             parts[f"argument {name}"] = setting_text(value, describe)
         inputs, parts["structure of the inputs"] = compile_values.flatten_inputs(self.args, self.kwargs, describe)
         parts |= {name: self._outline(value) for name, value in inputs.items()}
-        for path, module in self.model.named_modules():
+        for path, module in self._modules.items():
             prefix = f"model.{path}".rstrip(".")
             weights, others = compile_values.split_module_fields(attributes(module))
             parts[f"class of {prefix}"] = describe(type(module))
@@ -117,9 +125,7 @@ class _Request:
 
     def without_weights(self, program: ExportedProgram) -> bytes:
         """The payload, and the names under which the live model has the tensors that it leaves out."""
-        from graphpickle.pickler import dumps
-
-        paths = {id(tensor): path for path, tensor in self._tensors.items()}
+        paths = {id(tensor): path for path, tensor in reversed(self._tensors.items())}
         bound = {name: paths.get(id(value)) for name, value in program.constants.items()}
         bare = copy.copy(program)
         bare.example_inputs = None
@@ -133,11 +139,11 @@ class _Request:
         return msgpack.packb([list(program.state_dict), bound, dumps(bare, Options(tensors="external"))])
 
     def restore(self, found: Found, trusted: Any) -> ExportedProgram:
-        from graphpickle.pickler import loads
-
         names, bound, payload = msgpack.unpackb(found.body)
         state = {name: self._tensors[name] for name in names}
-        program = (load_trusting if found.authentic else loads)(payload, state_dict=state, trusted=trusted)
+        program = (load_trusting if found.authentic else functools.partial(loads, trusted=trusted))(
+            payload, state_dict=state
+        )
         if not isinstance(program, ExportedProgram):
             raise TypeError("it holds no exported program")
         constants = {

@@ -1,6 +1,7 @@
 """The public cache. Torch is imported only by the calls that handle graphs."""
 
 import contextlib
+import functools
 import logging
 import math
 import numbers
@@ -64,6 +65,14 @@ class GraphCache:
             raise UsageError("local= and storage_options= apply to a URL, and this cache is a folder. Leave them out.")
         self._store = Store(Folder(place, max_bytes), shared, signing_key, ttl)
         self._tally = Tally()
+        settings: dict[str, Any] = {"max_bytes": max_bytes, "secret": secret, "ttl": ttl, "timeout": timeout}
+        if shared:
+            settings |= {"local": self._store.folder.path, "storage_options": storage_options}
+        self._reopen = functools.partial(type(self), shared.url if shared else self._store.folder.path, **settings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as sent to a worker process, opens the same cache anew."""
+        return self._reopen, ()
 
     def __repr__(self) -> str:
         return f"GraphCache({self.location!r})"
@@ -244,7 +253,7 @@ def _secret(secret: object) -> bytes | None:
 def _size(value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise UsageError(f"max_bytes={value!r} is not a size. Pass a number of bytes, such as 10 * 2**30.")
-    return math.floor(value)
+    return int(float(value))
 
 
 def _seconds(name: str, value: Any) -> float:

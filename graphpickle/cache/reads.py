@@ -15,8 +15,10 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+import torch
+
 from graphpickle._torch import compile_state
-from graphpickle._torch.compile_values import Uncacheable, first_of_each
+from graphpickle._torch.compile_values import Uncacheable, first_of_each, graph_nodes
 from graphpickle.cache.describe import Describer, foreign_functions, is_immutable
 from graphpickle.cache.origins import code_digest, digest, is_installed, is_toolchain, nested_codes, registered_name
 
@@ -101,6 +103,13 @@ class Reads:
                 value = vars(sys.modules[module]).get(name)
                 if not (is_immutable(value) or callable(value) or isinstance(value, ModuleType)):
                     self._objects[probe[1]] = value
+
+    def add_devices(self, graph: torch.fx.GraphModule) -> None:
+        for node in graph_nodes(graph):
+            value = node.meta.get("example_value", node.meta.get("val"))
+            for item in value if isinstance(value, tuple | list) else [value]:
+                if isinstance(item, torch.Tensor) and item.device.type not in ("cpu", "meta"):
+                    self.add(("device", str(item.device)))
 
     def finish(self) -> dict[Probe, str]:
         """Pin by its source file any code that no description covers. Call this after describing the rest."""

@@ -33,7 +33,7 @@ class SharedStore:
         place, _, query = place.partition("?")
         self.address = f"{scheme}://{place}"
         """The URL without its credentials and query."""
-        self._url, self._timeout, self._options = f"{scheme}://{rest}", timeout, options
+        self.url, self._timeout, self._options = f"{scheme}://{rest}", timeout, options
         self._hidden = [credentials.split(":", 1)[-1], *re.findall(r"(?:password|secret|token)[^=&]*=([^&]*)", query)]
         self._hidden += _secret_options(options)
         self._pause, self._retry_at = 0.0, 0.0
@@ -75,11 +75,11 @@ class SharedStore:
             answer.set_exception(error)
 
     def _connect(self) -> Server:
-        scheme = self._url.partition("://")[0]
+        scheme = self.url.partition("://")[0]
         try:
             if scheme in REDIS_SCHEMES:
-                return RedisServer(self._url, self._timeout, self._options)
-            return ObjectServer(self._url, self._options)
+                return RedisServer(self.url, self._timeout, self._options)
+            return ObjectServer(self.url, self._options)
         except ImportError as error:
             extra = "redis" if scheme in REDIS_SCHEMES else "s3"
             problem = f"{self._redact(error)}. Install that, or run: pip install 'graphpickle[{extra}]'"

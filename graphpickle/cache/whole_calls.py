@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from graphpickle._codec.collector import collector_paused
 from graphpickle._torch import compile_capture, compile_state
 from graphpickle._torch.compile_values import Uncacheable
 from graphpickle.cache import artifacts
@@ -35,11 +36,15 @@ class WholeCalls:
 
     def obtain(self, call: dict[str, Any], may_compile: bool) -> Variant | None:
         """Load or compile a variant for `call`. Raises whatever keeps it from being traced whole."""
-        job, describe = self._job, Describer()
+        job, model = self._job, call["model"]
+        # A class made for one module, as parametrizations do, refers back to that module and so to its weights.
+        modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+        describe = Describer({id(module): path for path, module in modules}, in_classes_only=True)
         variants = job.variants(job.family, describe, {})
         observe = Observer(call, self._scope, describe)
-        if (variant := self._load(variants, observe)) or not may_compile:
-            return variant
+        with collector_paused():
+            if (variant := self._load(variants, observe)) or not may_compile:
+                return variant
         with variants.building(_input_shapes(call)):
             return self._load(variants, observe) or self._compile(variants, observe, call, describe)
 

@@ -54,7 +54,7 @@ class Redis(Server):
         socket.create_connection(("127.0.0.1", self.port)).close()
 
     def contents(self):
-        return {key.decode(): self.client.get(key) for key in self.client.keys()}
+        return {key.decode(): self.client.get(key) for key in self.client.scan_iter()}
 
     def store(self, key, data):
         self.client.set(key, data)

@@ -37,6 +37,7 @@ CASES = {
     "member of a set": "K = {$, 7}\ndef f(x): return x * 2 if 2 in K else x * 3",
     "global object": "K = types.SimpleNamespace(k=$)\ndef f(x): return x * K.k",
     "dataclass": "@dataclasses.dataclass(frozen=True)\nclass C:\n k: int = $\ndef f(x): return x * C().k",
+    "thread-local value": "import threading\nK = threading.local()\nK.k = $\ndef f(x): return x * K.k",
     "slots": "class C:\n __slots__ = ('k',)\nK = C()\nK.k = $\ndef f(x): return x * K.k",
     "named tuple": "class C(typing.NamedTuple):\n k: int\nK = C($)\ndef f(x): return x * K.k",
     "enum value": "class E(enum.Enum):\n A = $\ndef f(x): return x * E.A.value",

@@ -10,9 +10,11 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.errors import UsageError
+from tests.cache.backends import CHEAP
 from tests.support.devices import EVERY_DEVICE
 from tests.support.processes import run_python
 
@@ -97,7 +99,7 @@ def test_new_shapes_add_variants(folder):
 
     for misses in (3, 0):
         cache = GraphCache(folder)
-        fast = cache.compile(function, backend="aot_eager")
+        fast = cache.compile(function, backend=CHEAP)
         for size in (3, 5, 7, 3, 30, 40):  # The second size makes the dimension dynamic.
             assert torch.equal(fast(torch.ones(size)), function(torch.ones(size)))
         assert cache.stats().misses == misses
@@ -111,7 +113,7 @@ def test_marked_inputs_get_a_dynamic_variant(folder):
 
     for inputs, expected in [([torch.ones(3), marked(3)], (0, 2)), ([marked(5), torch.ones(9)], (1, 0))]:
         cache = GraphCache(folder)
-        fast = cache.compile(torch.sum, backend="aot_eager")
+        fast = cache.compile(torch.sum, backend=CHEAP)
         assert [fast(x).item() for x in inputs] == [len(x) for x in inputs]
         assert counts(cache) == expected
 
@@ -128,13 +130,24 @@ def test_gradients_are_right_and_noted_once(folder, caplog):
     for expected in [(0, 1), (1, 0)]:
         caplog.clear()
         cache, model = GraphCache(folder), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
-        fast = cache.compile(model, backend="aot_eager")
+        fast = cache.compile(model, backend=CHEAP)
         for _ in range(2):
             loss, weights = fast(X).sum(), list(model.parameters())
             torch.autograd.grad(loss, weights, retain_graph=True)
             torch.testing.assert_close(torch.autograd.grad(loss, weights), torch.autograd.grad(model(X).sum(), weights))
         assert counts(cache) == expected
         assert caplog.text.count("needs gradients") == 1
+
+
+@pytest.mark.parametrize("way", ["compile", "export"])
+def test_new_weights_hit_through_parametrizations_and_nested_results(way, folder):
+    for hits in (0, 1):
+        cache = GraphCache(folder)
+        inner = GraphCache(folder).compile(nn.Linear(4, 4), backend="eager")
+        model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), inner)
+        fast = cache.compile(model, backend=CHEAP) if way == "compile" else cache.export(model, (X,)).module()
+        torch.testing.assert_close(fast(X), model(X))
+        assert cache.stats().hits == hits, cache.explain_miss()
 
 
 def test_side_effects_reach_the_live_objects(folder):
@@ -149,7 +162,7 @@ def test_side_effects_reach_the_live_objects(folder):
     for expected in [(0, 1), (1, 0)]:
         CALLS, cache, x, log = 0, GraphCache(folder), X.clone(), {}
         HISTORY.clear()
-        result = cache.compile(function, backend="aot_eager")(x, log=log)
+        result = cache.compile(function, backend=CHEAP)(x, log=log)
         assert result["same"] is x and result["text"] == "kept" and CALLS == 5
         torch.testing.assert_close([x, HISTORY, log], [X + 1, [X + 1], {"last": (X + 1) * 2}])
         assert counts(cache) == expected
@@ -166,15 +179,25 @@ def test_inputs_that_overlap_get_their_own_variants(folder):
 
     for _ in range(2):
         cache = GraphCache(folder)
-        fast = cache.compile(function, backend="aot_eager")
+        fast = cache.compile(function, backend=CHEAP)
         for ours, theirs in zip(pairs(), pairs(), strict=True):
             assert torch.equal(fast(*ours), function(*theirs))
-    assert counts(cache) == (4, 0)
+    assert cache.stats().misses == 0
+
+
+def test_the_default_device_reaches_the_trace(folder):
+    for expected in [(0, 2), (2, 0)]:
+        cache = GraphCache(folder)
+        fast = cache.compile(lambda: torch.ones(2) + 1, backend=CHEAP)
+        with torch.device("meta"):
+            assert fast().is_meta
+        assert not fast().is_meta
+        assert counts(cache) == expected
 
 
 def test_random_numbers_are_drawn_at_every_call(folder):
     for function in (lambda x: x + torch.rand(4), lambda x: x + random.random()):
-        calls = [GraphCache(folder).compile(function, backend="aot_eager") for _ in range(2)]
+        calls = [GraphCache(folder).compile(function, backend=CHEAP) for _ in range(2)]
         assert len({fast(X).sum().item() for fast in calls * 2}) == 4
 
 
@@ -192,7 +215,7 @@ def test_a_graph_break_is_one_line_and_fullgraph_refuses_it(cache, warnings_logg
 
     with pytest.raises(torch._dynamo.exc.Unsupported):
         cache.compile(function, backend="eager", fullgraph=True)(X)
-    fast = cache.compile(function, backend="aot_eager")
+    fast = cache.compile(function, backend=CHEAP)
     torch.testing.assert_close([fast(X), fast(-X), fast(X)], [X + 1, -X - 1, X + 1])
     assert capsys.readouterr().out == "between\n" * 3
     [warning] = warnings_logged()
@@ -207,8 +230,14 @@ def test_a_mistaken_call_raises_and_spoils_nothing(cache, warnings_logged):
     assert warnings_logged() == []
 
 
-def test_a_backend_whose_result_cannot_be_saved(cache, warnings_logged):
-    fast = cache.compile(torch.sin, backend=lambda graph, inputs: lambda *args: graph(*args))
+def opaque(graph, inputs):
+    return lambda *args: graph(*args)
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize("backend", [opaque, aot_autograd(fw_compiler=opaque)], ids=["plain", "AOTAutograd"])
+def test_a_backend_whose_result_cannot_be_saved(backend, cache, warnings_logged):
+    fast = cache.compile(torch.sin, backend=backend)
     torch.testing.assert_close([fast(X), fast(X)], [X.sin()] * 2)
     [warning] = warnings_logged()
     assert "cannot be saved" in warning

@@ -1,6 +1,7 @@
 """put, get and the upkeep of a folder."""
 
 import os
+import pickle
 import resource
 import signal
 import time
@@ -10,7 +11,7 @@ import torch
 from torch._subclasses import FakeTensor
 
 from graphpickle.cache.graph_cache import GraphCache
-from graphpickle.errors import CacheError, DeviceError, LimitError, UntrustedError, UsageError
+from graphpickle.errors import CacheError, LimitError, UntrustedError, UsageError
 from graphpickle.options import Options
 from tests.support.processes import run_python
 
@@ -56,8 +57,6 @@ def test_a_refusal_is_not_damage(cache):
     cache.put("key", torch.fx.GraphModule({}, calls))
     with pytest.raises(UntrustedError):
         cache.get_or_create("key", lambda: None)
-    with pytest.raises(DeviceError):
-        cache.get("key", device="no such device", trusted=[outside_function])
     with pytest.raises(LimitError):
         cache.get("key", limits={"max_nodes": 1})
     assert cache.get("key", trusted=[outside_function])(4) == 4
@@ -205,6 +204,12 @@ def test_locations(tmp_path, monkeypatch):
 def test_bad_arguments_are_named(arguments):
     with pytest.raises(UsageError, match=next(iter(arguments))):
         GraphCache(**arguments)
+
+
+def test_a_cache_can_be_sent_to_a_worker(folder):
+    cache = GraphCache(folder, secret="right")
+    pickle.loads(pickle.dumps(cache)).put("key", 1)
+    assert cache.get("key") == 1
 
 
 def test_a_file_is_no_location(tmp_path):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from graphpickle.cache.graph_cache import GraphCache
+from tests.cache.backends import CHEAP
 from tests.cache.stale_cases import CALLER, CASES, PRELUDE, TENSOR_CASES
 
 X = torch.arange(1.0, 5.0)
@@ -20,7 +21,7 @@ WAYS = ["compile", "export"]
 def run(way, cache, model, *args, **options):
     if way == "export":
         return cache.export(model, args, **options).module()(*args)
-    return cache.compile(model, **{"backend": "aot_eager", **options})(*args)
+    return cache.compile(model, **{"backend": CHEAP, **options})(*args)
 
 
 def counts(cache):
@@ -43,8 +44,8 @@ def define(tmp_path, monkeypatch):
             (tmp_path / f"{name}.py").write_text(text)
             importlib.invalidate_caches()
             module = importlib.import_module(name)
-            for key in [key for key in vars(module) if not key.endswith("__")]:
-                vars(module).pop(key, None)
+            for key in [key for key in vars(module) if not key.startswith("__")]:
+                delattr(module, key)
             importlib.reload(module)
         if way == "compile" and hasattr(module, "f"):
             return module.f
@@ -169,7 +170,7 @@ def test_the_dtype_of_the_weights(way, folder):
     ("way", "options"),
     [
         ("compile", {"dynamic": True}),
-        ("compile", {"backend": "eager"}),
+        ("compile", {"backend": lambda graph, inputs: graph.forward}),
         ("export", {"strict": True}),
         ("export", {"dynamic_shapes": ({0: torch.export.Dim("n")},)}),
     ],
@@ -188,6 +189,23 @@ def test_strict_export_follows_what_dynamo_reads(case, define, folder):
         cache, model = GraphCache(folder), define(CASES[case], value, "export")
         torch.testing.assert_close(run("export", cache, model, X, strict=True), model(X))
         assert counts(cache) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import contextvars\nK = contextvars.ContextVar('k')\nK.set($)\ndef f(x): return x * K.get()",
+        "import re\ng = re.compile('a{$}').match\ndef f(x): return x * g('aaa').end()",
+        "def f(x): return x * globals()['K' + str(1)]\nK1 = $",
+        "def f(x): return x * len(os.getenv('CASE_K'))\nos.environ['CASE_K'] = 'k' * $",
+    ],
+    ids=["context variable", "method of a C object", "computed global", "getenv"],
+)
+def test_export_follows_code_that_dynamo_cannot(source, define, folder):
+    for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:
+        cache = GraphCache(folder)
+        assert torch.equal(run("export", cache, define(source, value, "export"), X), X * value)
+        assert counts(cache) == expected, cache.explain_miss()
 
 
 def test_a_global_that_the_trace_itself_changes(define, folder):
@@ -217,6 +235,10 @@ def f(x): return op(x)
 }
 
 
+traces_further = pytest.mark.skipif(CHEAP == "eager", reason="the eager backend runs the live functions")
+
+
+@traces_further
 @pytest.mark.parametrize("case", BACKWARDS)
 def test_a_change_in_a_backward(case, define, folder):
     for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:
@@ -226,7 +248,9 @@ def test_a_change_in_a_backward(case, define, folder):
         assert counts(cache) == expected, cache.explain_miss()
 
 
-@pytest.mark.parametrize("case", ["global", "callee", "function allowed in the graph"])
+@pytest.mark.parametrize(
+    "case", ["global", "callee", pytest.param("function allowed in the graph", marks=traces_further)]
+)
 def test_a_change_behind_a_graph_break(case, define, folder):
     source = CASES[case] + "\ninner = f\ndef f(x):\n torch._dynamo.graph_break()\n return inner(x) + 1"
     for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:
