@@ -104,7 +104,7 @@ LISTED_FUNCTIONS = {
     "torch._functorch.eager_transforms": "_set_tensor_requires_grad _autograd_grad",
     "torch.amp.autocast_mode": "_enter_autocast _exit_autocast",
     "torch.autograd": "grad",
-    "torch.autograd.forward_ad": "enter_dual_level exit_dual_level make_dual unpack_dual",
+    "torch.autograd.forward_ad": "_maybe_load_decompositions enter_dual_level exit_dual_level make_dual unpack_dual",
     "torch.autograd.grad_mode": "_enter_inference_mode _exit_inference_mode",
     "torch.nn.attention": "_sdpa_kernel _backend_from_string _cur_sdpa_kernel_backends",
     "torch.nn.functional": """_canonical_mask _none_or_dtype _in_projection _in_projection_packed _threshold
@@ -112,7 +112,7 @@ LISTED_FUNCTIONS = {
         fractional_max_pool2d fractional_max_pool3d""",
     "torch.nn.modules.utils": "_single _pair _triple _quadruple _list_with_default",
     "torch.nn.modules.lazy": "LazyModuleMixin._infer_parameters LazyModuleMixin._lazy_load_hook",
-    "torch.nn.utils.parametrizations": "_weight_norm_compat_hook",
+    "torch.ao.quantization.fx._lower_to_native_backend": "_load_packed_weight _save_packed_weight",
     "torch.nn.attention.flex_attention": "noop_mask _identity",
     "torch.nested._internal.nested_tensor": "nested_view_from_values_offsets nested_view_from_values_offsets_lengths",
     "torch.functional": "unique unique_consecutive",
@@ -128,7 +128,6 @@ LISTED_FUNCTIONS = {
     "torch._dynamo.utils": "tuple_iterator_len",
     "torch._dynamo.external_utils": "untyped_storage_size",
     "torch.distributed._functional_collectives": "wait_tensor",
-    "torch.ao.quantization.qconfig": "default_activation_only_qconfig",
 }
 
 HIGHER_ORDER = """

@@ -3,7 +3,9 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.devices import has_device
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.devices import has_device  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

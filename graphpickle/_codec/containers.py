@@ -10,7 +10,10 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from graphpickle._codec.decoder import Decoder, decodes, expect
 from graphpickle._codec.encoder import Encoder, encodes
 from graphpickle._format.tables import Operand
+from graphpickle._format.text import is_dunder
 from graphpickle._targets.names import stable_name
+from graphpickle._torch.tensors import is_torchs_attribute
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 
 def as_pairs(flat: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
@@ -44,7 +47,6 @@ def _define(tag: str, kind: type, *, mutable: bool) -> None:
 _define("list", list, mutable=True)
 _define("set", set, mutable=True)
 _define("dict", dict, mutable=True)
-_define("ordered_dict", collections.OrderedDict, mutable=True)
 _define("frozenset", frozenset, mutable=False)
 _define("size", torch.Size, mutable=False)
 _define("fixed_list", immutable_list, mutable=False)
@@ -52,6 +54,38 @@ _define("fixed_dict", immutable_dict, mutable=False)
 
 encodes(tuple)(lambda encoder, value: encoder.intern(("tuple", *encoder.items(value))))
 decodes("tuple")(lambda _, *items: items)
+
+
+@encodes(collections.OrderedDict)
+def _encode_ordered_dict(encoder: Encoder, value: Any) -> Operand:
+    is_new = id(value) not in encoder.operands
+    operand = encoder.shared(value, lambda: ("ordered_dict", *encoder.pairs(value)))
+    if is_new:  # a state_dict carries the versions of its layers as an attribute
+        encode_attributes(encoder, operand, value, vars(value))
+    return operand
+
+
+decodes("ordered_dict")(lambda _, *flat: collections.OrderedDict(as_pairs(flat)))
+
+
+def encode_attributes(encoder: Encoder, operand: int, owner: Any, attributes: dict[str, Any]) -> None:
+    """The Python attributes of a tensor or an OrderedDict."""
+    if reserved := [name for name in attributes if _is_reserved(owner, name)]:
+        raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of its class. Remove it.")
+    if attributes:
+        encoder.add(("attributes", operand, encoder.intern(("fixed_dict", *encoder.pairs(attributes, ".{}")))))
+
+
+def _is_reserved(owner: Any, name: str) -> bool:
+    base = torch.Tensor if isinstance(owner, torch.Tensor) else collections.OrderedDict
+    return is_torchs_attribute(name) or is_dunder(name) or hasattr(base, name)
+
+
+@decodes("attributes")
+def _decode_attributes(_: Decoder, owner: Any, attributes: dict[str, Any]) -> None:
+    if any(_is_reserved(owner, name) for name in attributes):
+        raise InvalidPayloadError("a value has an attribute that hides one of its class")
+    vars(owner).update(attributes)
 
 
 @encodes(slice, range)

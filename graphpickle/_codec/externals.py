@@ -15,7 +15,7 @@ from graphpickle._codec.tensor_reader import View, real_view, with_flags
 from graphpickle._codec.tensor_writer import TensorWriter
 from graphpickle._codec.tensors import TensorKinds, with_grad_flags
 from graphpickle._format import tables as rows
-from graphpickle._torch import tensors
+from graphpickle._torch import pytrees, tensors
 from graphpickle.errors import StateDictError, UnsupportedValueError, UsageError
 
 _LAZY_BITS = rows.CONJUGATE | rows.NEGATIVE
@@ -175,12 +175,24 @@ class Externals:
         for holder in _holders(root) if computed and not self._decoder.fake else ():
             if isinstance(holder, nn.Module):
                 state = holder.state_dict()  # for the layers' versions, which it carries
-                state.update({key: self._state[key] for key in computed if key in state})
-                holder.load_state_dict(state)
+                # Loading rounds a quantized layer's scale, so it is done only where something differs.
+                if given := {
+                    k: self._state[k] for k in computed if k in state and not _same_leaves(self._state[k], state[k])
+                }:
+                    state.update(given)
+                    holder.load_state_dict(state)
 
 
 def _zeros(nbytes: int, device: torch.device) -> torch.Tensor:
     return allocate(nbytes, View(torch.uint8, ((nbytes,), (1,), 0), 0), device).zero_()
+
+
+def _same_leaves(a: Any, b: Any) -> bool:
+    (first, first_spec), (second, second_spec) = pytrees.flatten(a), pytrees.flatten(b)
+    return first_spec == second_spec and all(
+        type(x) is type(y) and (x.dtype == y.dtype and torch.equal(x.cpu(), y.cpu()) if torch.is_tensor(x) else x == y)
+        for x, y in zip(first, second, strict=True)
+    )
 
 
 def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from graphpickle._codec.references import expect_class
 from graphpickle._codec.symbols import SymbolWriter
 from graphpickle._format import text
 from graphpickle._format.tables import Operand
-from graphpickle._torch import codegen, modules, programs
+from graphpickle._torch import closures, codegen, modules, programs
 from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
@@ -136,8 +136,8 @@ def _in_order(encoder: Encoder, cls: type, table: str, members: dict[str, Any]) 
 
 def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
     for name in modules.reserved_names(cls).intersection(state):
-        helper = programs.describe_helper(state[name]) if name in ("train", "eval") else None
-        if helper is None or helper[0] != "fixed_mode":
+        closure = closures.describe_closure(state[name]) if name in ("train", "eval") else None
+        if closure is None or closure[0] != "fixed_mode":
             return name
     return None
 
@@ -216,7 +216,9 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
     checked = decoder.part(CheckedAttributes)
     if derived or (cls, id(attributes)) not in checked:
         names = expect(attributes, immutable_dict, "a module's state").keys()
-        if name := _reserved_name(cls, attributes) or min(names & (derived | modules.CONTAINER_TYPES.keys()), default=""):
+        if name := _reserved_name(cls, attributes) or min(
+            names & (derived | modules.CONTAINER_TYPES.keys()), default=""
+        ):
             raise InvalidPayloadError(f"a module's state holds the reserved name {name!r}")
         checked.add((cls, id(attributes)))
     state = dict(vars(module)) if modules.has_own_setstate(cls) else vars(module)

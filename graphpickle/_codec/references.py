@@ -13,7 +13,7 @@ from graphpickle._format.tables import Entry, Operand, Tables
 from graphpickle._format.validate_values import LITERAL_TAGS, is_importable_name
 from graphpickle._targets.names import described_name, name_of
 from graphpickle._targets.table import OPERATORS, Name
-from graphpickle._torch import operators, programs
+from graphpickle._torch import closures, operators
 from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError, UntrustedError
 
 FUNCTION_TYPES = (
@@ -75,7 +75,7 @@ def _why_nameless(target: Any) -> str:
 
 @encodes_instances(type, *FUNCTION_TYPES, *operators.OPERATOR_TYPES)
 def _encode_named(encoder: Encoder, target: Any) -> Operand:
-    return _encode_export_helper(encoder, target) or encode_by_name(encoder, target)
+    return _encode_closure(encoder, target) or encode_by_name(encoder, target)
 
 
 class Absent:
@@ -146,7 +146,7 @@ def expect_class(candidate: Any, base: Any, what: str) -> Any:
 def _encode_method(encoder: Encoder, method: Any) -> Operand:
     if isinstance(method.__self__, type) or encoder.in_provenance:
         return encode_by_name(encoder, method)
-    return _encode_export_helper(encoder, method) or encoder.intern(
+    return _encode_closure(encoder, method) or encoder.intern(
         ("method", encoder.at(".__func__", method.__func__), encoder.at(".__self__", method.__self__))
     )
 
@@ -157,7 +157,7 @@ decodes("method")(lambda _, function, owner: types.MethodType(function, owner))
 @encodes(functools.partial)
 def _encode_partial(encoder: Encoder, partial: Any) -> Operand:
     parts = (partial.func, partial.args, partial.keywords)
-    return _encode_export_helper(encoder, partial) or encoder.shared(
+    return _encode_closure(encoder, partial) or encoder.shared(
         partial, lambda: ("partial", *encoder.items(parts, (".func", ".args", ".keywords").__getitem__))
     )
 
@@ -169,12 +169,12 @@ def _decode_partial(_: Decoder, function: Any, args: tuple[Any, ...], keywords: 
     return functools.partial(function, *expect(args, tuple, "a partial's arguments"), **keywords)
 
 
-def _encode_export_helper(encoder: Encoder, value: Any) -> int | None:
-    helper = programs.describe_helper(value)
-    return None if helper is None else encoder.intern(("export_helper", *encoder.items(helper)))
+def _encode_closure(encoder: Encoder, value: Any) -> int | None:
+    closure = closures.describe_closure(value)
+    return None if closure is None else encoder.intern(("closure", *encoder.items(closure)))
 
 
-decodes("export_helper")(lambda _, kind, subject: programs.make_helper(kind, subject))
+decodes("closure")(lambda _, kind, subject: closures.make_closure(kind, subject))
 
 
 @encodes(weakref.ReferenceType)

@@ -44,6 +44,8 @@ class SymbolWriter:
         if getattr(node, "shape_env", None) is None:
             raise UnsupportedValueError(f"the size {value} belongs to no ShapeEnv. Save the tensor that it comes from.")
         hint = node.hint if isinstance(node.hint, int | float) and not self._encoder.canonical else None
+        if type(hint) is int and not -(1 << 63) <= hint < 1 << 63:
+            raise UnsupportedValueError(f"the symbolic integer {value} does not fit in 64 bits. Use a float.")
         row = SymbolicNumber(_KINDS[type(value)], self._writer(node.shape_env).index(node.expr), hint)
         key = (*row[:2], repr(hint))
         if key not in self._rows:

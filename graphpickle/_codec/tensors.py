@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 
+from graphpickle._codec.containers import encode_attributes
 from graphpickle._codec.decoder import Decoder, decodes, expect
 from graphpickle._codec.encoder import Encoder, encodes_instances
+from graphpickle._codec.fake_modes import FakeWorld
 from graphpickle._codec.references import expect_class
 from graphpickle._codec.tensor_writer import TensorWriter
 from graphpickle._format import tables as rows
 from graphpickle._format.dtypes import QUANTIZED_DTYPES
 from graphpickle._format.tables import Entry, Operand
-from graphpickle._format.text import is_dunder
 from graphpickle._format.validate_tensors import elements_reached
 from graphpickle._torch import exotic, script_objects, tensors
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
@@ -55,7 +56,7 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
             flags |= rows.PARAMETER
         is_strided = type(base_operand) is int and base_operand < 0
         operand = encoder.operands[id(tensor)] = kinds.add(tensor, fake, flags, base_operand if is_strided else None)  # type: ignore[arg-type]
-    elif kind in ("functional", "tracked"):
+    elif kind == "functional":
         return encoder.value(tensors.unwrapped(tensor))
     elif id(tensor) in kinds.external_keys and kind != "uninitialized":
         parts = (kinds.external_keys[id(tensor)], tuple(tensor.shape), tensor.dtype, tensor.device, _flags(tensor))
@@ -68,41 +69,9 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
             "Use an ordinary tensor, or give the class __tensor_flatten__ and __tensor_unflatten__."
         )
     if kind not in ("wrapper", "jagged") and not attributes.keys() <= tensors.OWN_ATTRIBUTES:
-        _encode_attributes(encoder, operand, tensor)
+        kept = {name: value for name, value in attributes.items() if not tensors.is_torchs_attribute(name)}
+        encode_attributes(encoder, operand, tensor, kept)
     return operand
-
-
-def _encode_attributes(encoder: Encoder, operand: int, tensor: torch.Tensor) -> None:
-    """Dynamo's marks, such as those of mark_dynamic, are kept where they are plain values."""
-    kept = {
-        name: value
-        for name, value in vars(tensor).items()
-        if name not in tensors.OWN_ATTRIBUTES
-        and (not name.startswith(tensors.DYNAMO_PREFIXES) or (_is_plain(value) and not encoder.canonical))
-    }
-    if reserved := [name for name in kept if _is_reserved(tensor, name)]:
-        raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of torch.Tensor. Remove it.")
-    if kept:
-        encoder.add(("attributes", operand, encoder.intern(("fixed_dict", *encoder.pairs(kept, ".{}")))))
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is dict:
-        return _is_plain(list(value.items()))
-    return (
-        all(map(_is_plain, value)) if type(value) in (set, list, tuple) else type(value) in (int, bool, str, type(None))
-    )
-
-
-def _is_reserved(tensor: torch.Tensor, name: str) -> bool:
-    return name in tensors.OWN_ATTRIBUTES or is_dunder(name) or hasattr(torch.Tensor, name)
-
-
-@decodes("attributes")
-def _decode_attributes(_: Decoder, tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
-    if any(_is_reserved(tensor, name) for name in attributes):
-        raise InvalidPayloadError("a tensor has an attribute that hides one of its own")
-    vars(expect(tensor, torch.Tensor, "the owner of tensor attributes")).update(attributes)
 
 
 def _flags(tensor: torch.Tensor) -> int:
@@ -202,9 +171,11 @@ def _decode_nested(_: Decoder, flags: int, buffer: torch.Tensor, sizes: Any, str
 
 
 @decodes("jagged")
-def _decode_jagged(_: Decoder, flags: int, values: Any, offsets: Any, lengths: Any, dim: int) -> torch.Tensor:
+def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, lengths: Any, *rest: Any) -> torch.Tensor:
     _strided(values, offsets, *([] if lengths is None else [lengths]))
-    return with_grad_flags(exotic.make_jagged(values, offsets, lengths, dim), flags)
+    if tensors.is_fake(values):
+        decoder.part(FakeWorld).shape_env()  # the ragged size is a symbol
+    return with_grad_flags(exotic.make_jagged(values, offsets, lengths, *rest), flags)
 
 
 @decodes("mkldnn")
@@ -216,6 +187,11 @@ def _decode_mkldnn(_: Decoder, flags: int, dense: torch.Tensor) -> torch.Tensor:
 decodes("batched")(
     lambda _, inner, dim, level: tensors.make_batched(expect(inner, torch.Tensor, "a batch"), dim, level)
 )
+
+
+@decodes("tracked")
+def _decode_tracked(_: Decoder, flags: int, inner: torch.Tensor) -> torch.Tensor:
+    return with_grad_flags(tensors.make_tracked(expect(inner, torch.Tensor, "a tracked tensor")), flags)
 
 
 @decodes("uninitialized")
@@ -232,6 +208,7 @@ _PARTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "jagged": lambda tensor: (_flags(tensor), *exotic.jagged_parts(tensor)),
     "mkldnn": lambda tensor: (_flags(tensor), tensor.detach().to_dense()),
     "batched": tensors.batched_parts,
+    "tracked": lambda tensor: (_flags(tensor), tensors.unwrapped(tensor)),
     "uninitialized": lambda tensor: (
         isinstance(tensor, _UNINITIALIZED[1]),
         tensor.requires_grad,

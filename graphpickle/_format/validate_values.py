@@ -31,7 +31,7 @@ COMPOSITE_TAGS: dict[str, tuple[int, int]] = {
     **dict.fromkeys(("default_dict", "deque", "named_tuple", "record", "generic", "codegen"), (1, _ANY)),
     **dict.fromkeys(("bytearray", "new", "forward_reference", "weak_reference", "module"), (1, 1)),
     **dict.fromkeys(("complex", "enum", "state", "method", "attributes", "generator", "value_range"), (2, 2)),
-    **dict.fromkeys(("numpy_scalar", "script_object", "mkldnn", "export_helper", "triton"), (2, 2)),
+    **dict.fromkeys(("numpy_scalar", "script_object", "mkldnn", "tracked", "closure", "triton"), (2, 2)),
     **dict.fromkeys(("slice", "range", "partial", "numpy_array", "cast"), (3, 3)),
     "batched": (3, 3),
     "parametrized": (1, _ANY),
@@ -46,7 +46,7 @@ COMPOSITE_TAGS: dict[str, tuple[int, int]] = {
     "quantized": (8, 9),
     "wrapper": (6, 6),
     "external": (5, 5),
-    "jagged": (5, 5),
+    "jagged": (6, 6),
     "nested": (5, 5),
     "program": (9, 9),
 }
@@ -56,7 +56,9 @@ _OWNERS = {
     "state": ("new",),
     "module_state": ("module", "graph_module"),
     "parametrized": ("module", "graph_module"),
-    "attributes": ("tensor", "sparse", "quantized", "cast", "nested", "mkldnn", "batched", "uninitialized"),
+    "attributes": tuple(
+        "ordered_dict tensor sparse quantized cast nested mkldnn batched tracked uninitialized".split()
+    ),
 }
 _STRUCTURE_ONLY = frozenset(
     ("graph", "new", "state", "module", "graph_module", "module_state", "parametrized", "program")

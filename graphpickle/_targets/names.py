@@ -74,7 +74,7 @@ def _defined_name(target: Any) -> Name | None:
         return Name("torch._C", path)
     described = described_name(target)
     module = sys.modules.get(described.module)
-    if module is None:
+    if module is None or _is_patch(target, described.module):
         return None
     for path in (described.path, own_name):
         if not isinstance(path, str):
@@ -88,16 +88,24 @@ def _defined_name(target: Any) -> Name | None:
     return next((Name(described.module, key) for key, value in list(vars(module).items()) if value is target), None)
 
 
+def _is_patch(target: Any, module: str) -> bool:
+    """Whether someone else's function has taken a name of torch's, under which another process finds the original."""
+    if not isinstance(target, types.FunctionType) or module.partition(".")[0] != "torch":
+        return False
+    author = str(target.__globals__.get("__name__")).partition(".")[0]
+    return author not in ("torch", "typing_extensions", *sys.stdlib_module_names)
+
+
 @functools.cache
 def _public_aliases() -> dict[int, tuple[Name, object]]:
     """By id(): the best public name of each object, and the object, which keeps its id from being reused."""
-    ranked: dict[int, tuple[tuple[bool, bool, int, str], Name, object]] = {}
+    ranked: dict[int, tuple[tuple[bool, int, str], Name, object]] = {}
     for order, module in enumerate(_PUBLIC_MODULES):
         members = dict(vars(importlib.import_module(module)))
         exported = set(members.get("__all__", ()))
         for key, value in members.items():
-            if callable(value) and not key.startswith("__") and _belongs_to(value, module, key in exported):
-                rank = (key.startswith("_"), key != getattr(value, "__name__", None), order, key)
+            if callable(value) and not key.startswith("_") and _belongs_to(value, module, key in exported):
+                rank = (key != getattr(value, "__name__", None), order, key)
                 if id(value) not in ranked or rank < ranked[id(value)][0]:
                     ranked[id(value)] = (rank, Name(module, key), value)
     return {identity: (name, value) for identity, (_, name, value) in ranked.items()}
@@ -111,4 +119,5 @@ def _belongs_to(value: Any, module: str, exported: bool) -> bool:
         home = getattr(value, "__module__", None)
     if not (isinstance(home, str) and home.partition(".")[0].lstrip("_") == module.partition(".")[0]):
         return False
-    return exported or isinstance(value, types.BuiltinFunctionType) or getattr(value, "__module__", None) == module
+    is_from_below = f"{getattr(value, '__module__', '')}.".startswith(f"{module}.")
+    return exported or is_from_below or isinstance(value, types.BuiltinFunctionType)

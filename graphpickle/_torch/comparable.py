@@ -1,5 +1,6 @@
 """What graphs, modules and other torch objects consist of, for comparing them. Keys are steps of a path."""
 
+import copy
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch.nn.utils import parametrize
 from torch.utils._pytree import TreeSpec
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
+from graphpickle._torch import codegen, input_guards, printing, programs
+from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES, TRANSIENT_ATTRIBUTES
 
 # Each table of hooks, and the tables that flag some of its entries by their ids.
 _HOOK_FLAGS = {
@@ -23,9 +25,9 @@ _HOOK_FLAGS = {
     "_load_state_dict_pre_hooks": (),
     "_load_state_dict_post_hooks": (),
 }
-_STRUCTURE = frozenset(
-    {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_compiled_call_impl", "training"}
-).union(_HOOK_FLAGS, *_HOOK_FLAGS.values())
+_STRUCTURE = frozenset({"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"}).union(
+    TRANSIENT_ATTRIBUTES, _HOOK_FLAGS, *_HOOK_FLAGS.values()
+)
 
 
 def module_class(module: nn.Module) -> type:
@@ -73,6 +75,8 @@ def module_attributes(module: nn.Module) -> dict[str, Any]:
     state = vars(module) if get_state.__module__.partition(".")[0] == "torch" else get_state(module)
     if not isinstance(state, dict):
         return {"__getstate__()": state}
+    if f"{type(module).__module__}.{type(module).__qualname__}" == programs.GUARDS_MODULE:
+        return {"forward": input_guards.instructions(input_guards.guard_function(module))}
     left_out = _STRUCTURE
     if isinstance(module, fx.GraphModule):
         left_out |= DERIVED_MODULE_ATTRIBUTES
@@ -82,7 +86,10 @@ def module_attributes(module: nn.Module) -> dict[str, Any]:
 
 
 def code_generator(graph: fx.Graph) -> object:
-    return graph._codegen
+    """Less the steps of ours that change only how the code reads."""
+    generator, transformer = copy.copy(graph._codegen), printing.other_transformer(graph)
+    generator._body_transformer = None if transformer is codegen.keep_metadata_as_text else transformer
+    return generator
 
 
 def program_parts(program: torch.export.ExportedProgram) -> dict[str, Any]:
@@ -110,12 +117,3 @@ def script_object_parts(packed: Any) -> dict[str, Any]:
 def hook_handle_parts(handle: RemovableHandle) -> dict[str, Any]:
     """The hook that a handle would remove. Its id counts all the hooks of the process."""
     return {".hook": (handle.hooks_dict_ref() or {}).get(handle.id)}
-
-
-def is_config_patch(cls: type) -> bool:
-    """Whether this is the context in which an exported module checks its inputs. Imports no Dynamo."""
-    return cls.__module__.startswith("torch._dynamo") and cls.__name__ == "DynamoConfigPatchProxy"
-
-
-def config_patch_parts(patch: Any) -> dict[str, Any]:
-    return {".changes": patch.changes}

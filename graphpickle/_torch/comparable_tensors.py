@@ -82,7 +82,9 @@ def tensor_attributes(tensor: Any) -> dict[str, Any]:
         name: value
         for name, value in vars(tensor).items()
         if not (
-            name in inner or name.startswith("_dynamo") or (fake and (name in _FAKE_BOOKKEEPING or "_memo" in name))
+            name in inner
+            or name.startswith(("_dynamo", "_specialize_on", "_has_dynamo"))
+            or (fake and (name in _FAKE_BOOKKEEPING or "_memo" in name))
         )
     }
 

@@ -101,10 +101,10 @@ def make_nested(buffer: torch.Tensor, *geometry: list[Any]) -> torch.Tensor:
 
 
 def jagged_parts(tensor: Any) -> tuple[Any, ...]:
-    return tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx
+    return tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx, dict(tensor._metadata_cache)
 
 
-def make_jagged(values: torch.Tensor, offsets: torch.Tensor, lengths: torch.Tensor | None, dim: int) -> torch.Tensor:
+def make_jagged(values: Any, offsets: Any, lengths: Any, dim: int, extremes: dict[str, torch.Tensor]) -> torch.Tensor:
     from torch.nested._internal.nested_tensor import NestedTensor
 
     if not (is_fake(offsets) or offsets.is_meta):
@@ -113,4 +113,5 @@ def make_jagged(values: torch.Tensor, offsets: torch.Tensor, lengths: torch.Tens
         ends = starts[1:] if lengths is None else [a + b for a, b in zip(starts, lengths.tolist(), strict=False)]
         if not all(0 <= start <= end <= values.shape[dim - 1] for start, end in zip(starts, ends, strict=False)):
             raise ValueError("the offsets of a jagged tensor lie outside its values")
-    return NestedTensor(values.detach(), offsets, lengths=lengths, _ragged_idx=dim)
+    with fake_mode_of(values) if is_fake(values) else contextlib.nullcontext():
+        return NestedTensor(values.detach(), offsets, lengths=lengths, _ragged_idx=dim, _metadata_cache=extremes)

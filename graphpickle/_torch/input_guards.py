@@ -25,10 +25,14 @@ def make_guards_module(guards: list[Guard]) -> nn.Module:
     return module
 
 
+def guard_function(module: nn.Module) -> Any:
+    # dont_skip_tracing wraps the function in a closure, without functools.wraps.
+    return inspect.getclosurevars(module.forward).nonlocals.get("func", module.forward)
+
+
 def recover_guards(module: nn.Module, owner: fx.GraphModule | None) -> list[Guard]:
     """Each message spells its guard in the inputs' own names. What is read from them must compile to the same code."""
-    # dont_skip_tracing wraps the function in a closure, without functools.wraps.
-    function = inspect.getclosurevars(module.forward).nonlocals.get("func", module.forward)
+    function = guard_function(module)
     if hasattr(function, "guards"):
         return function.guards
     constants = [
@@ -39,7 +43,7 @@ def recover_guards(module: nn.Module, owner: fx.GraphModule | None) -> list[Guar
     guards = [
         (ast.unparse(renamer.visit(ast.parse(text.removeprefix(_MESSAGE), mode="eval"))), text) for text in messages
     ]
-    if _essence(_compile(guards)) != _essence(function):
+    if instructions(_compile(guards)) != instructions(function):
         raise ValueError("its input guards cannot be read back")
     return guards
 
@@ -54,7 +58,7 @@ def _compile(guards: list[Guard]) -> Any:
     return namespace["_"]
 
 
-def _essence(function: Any) -> object:
+def instructions(function: Any) -> list[tuple[str, str]]:
     return [(step.opname, repr(step.argval)) for step in dis.get_instructions(function)]
 
 

@@ -24,5 +24,6 @@ def neutral_modes() -> Iterator[None]:
             stack.enter_context(torch.overrides._pop_mode_temporarily())
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+        if not torch.is_grad_enabled():
+            stack.enter_context(torch.enable_grad())
         yield

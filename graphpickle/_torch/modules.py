@@ -12,7 +12,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
+from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES, TRANSIENT_ATTRIBUTES
 
 PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
 MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
@@ -22,9 +22,9 @@ HOOK_TABLES = frozenset(name for name, value in _BLANK.items() if type(value) is
 CONTAINER_TYPES = {name: type(value) for name, value in _BLANK.items() if isinstance(value, dict | set)}
 _SCALARS = {name: value for name, value in _BLANK.items() if name not in CONTAINER_TYPES}
 _INTERNAL = frozenset(_BLANK) - {"training"}
-_COMPILED_CALL = "_compiled_call_impl"  # Module.compile() only makes the same function faster
-_NOT_COPIED = frozenset((*_BLANK, _COMPILED_CALL))
-GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start")
+_NOT_COPIED = frozenset(_BLANK) | TRANSIENT_ATTRIBUTES
+# What recompile() makes, and the methods that copy it from __dict__.
+GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start", "__reduce__", "__reduce_package__")
 
 _compiling = threading.RLock()
 
@@ -65,7 +65,7 @@ def has_users_setstate(cls: type) -> bool:
 @functools.lru_cache(maxsize=1024)
 def reserved_names(cls: type) -> frozenset[str]:
     """Names that an instance may not hold, because torch's own code would call them, or be misled by them."""
-    names = {"forward", _COMPILED_CALL, "_wrapped_call"}
+    names = {"forward", "_compiled_call_impl", "_wrapped_call"}
     for base in cls.__mro__:
         if base.__module__.partition(".")[0] in ("torch", "builtins"):
             names.update(name for name, value in vars(base).items() if hasattr(value, "__get__"))
@@ -151,11 +151,12 @@ class _GeneratedOnUse:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         with _compiling:
-            if isinstance(vars(self._cls).get(self._name), _GeneratedOnUse) and self._name not in vars(self._module):
+            if "_code" not in vars(self._module):
                 self._module.recompile()
-        if self._name != "forward":
-            return vars(self._module)[self._name]
-        return vars(type(self._module))["forward"].__get__(instance, owner)
+            for name in GENERATED:
+                if isinstance(vars(self._cls).get(name), _GeneratedOnUse):
+                    delattr(self._cls, name)
+        return getattr(owner if instance is None else instance, self._name)
 
 
 @functools.cache

@@ -12,8 +12,9 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree as pytree
 
+from graphpickle._torch.closures import describe_closure
 from graphpickle._torch.operators import _REGISTERING_MODULES
-from graphpickle._torch.programs import GUARDS_MODULE, describe_helper
+from graphpickle._torch.programs import GUARDS_MODULE
 
 _BOOKKEEPING = {
     *vars(nn.Module()),
@@ -80,7 +81,7 @@ def call_hooks(module: nn.Module) -> Iterator[Hook]:
     for method, (hooks, flags) in tables.items():
         for key, function in hooks.items():
             is_check = getattr(function, "__name__", None) == "_check_input_constraints_pre_hook"
-            if not is_check and describe_helper(function) is None:
+            if not is_check and describe_closure(function) is None:
                 yield Hook(method, function, {flag: True for flag, keys in flags.items() if key in keys})
 
 

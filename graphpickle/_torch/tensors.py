@@ -19,10 +19,15 @@ OWN_ATTRIBUTES = frozenset(
     | {f"_{memo}_memo{suffix}" for memo in _MEMOS for suffix in ("", "_vc", "_epoch")}
 )
 
-DYNAMO_PREFIXES = ("_dynamo", "_specialize_on", "_has_dynamo")
+# Marks for a later torch.compile, such as those of mark_dynamic. Rebuilding them would import Dynamo.
+_DYNAMO_PREFIXES = ("_dynamo", "_specialize_on", "_has_dynamo")
 
 # One view for every address: ctypes would make a new array class for each length.
 _ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast("B")
+
+
+def is_torchs_attribute(name: str) -> bool:
+    return name in OWN_ATTRIBUTES or name.startswith(_DYNAMO_PREFIXES)
 
 
 def dispatch_signature(tensor: torch.Tensor) -> int:
@@ -116,3 +121,12 @@ def make_batched(inner: torch.Tensor, dim: int, level: int) -> torch.Tensor:
     if not (0 <= dim < inner.dim() and 0 < level < 64):
         raise ValueError("a batch dimension or level is out of range")
     return _functorch._add_batch_dim(inner, dim, level)
+
+
+def make_tracked(inner: torch.Tensor) -> torch.Tensor:
+    """A tensor of a torch.func.grad or jvp that has finished, as Dynamo leaves in metadata."""
+    level = _functorch._grad_increment_nesting()
+    try:
+        return _functorch._wrap_for_grad(inner, level)
+    finally:
+        _functorch._grad_decrement_nesting()

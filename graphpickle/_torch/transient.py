@@ -38,6 +38,8 @@ DERIVED_MODULE_ATTRIBUTES = frozenset(
         "_backend_id",
         "tracing_context",
         "fake_mode",
-        "_compiled_call_impl",
     }
 )
+
+# Attributes of any module that change its speed or its repr, and not its results.
+TRANSIENT_ATTRIBUTES = frozenset({"_compiled_call_impl", "extra_repr"})

@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from graphpickle._targets.names import stable_name
 from graphpickle._torch import comparable
+from graphpickle._torch.closures import describe_closure
 from graphpickle._torch.comparable_tensors import plain_number, without_modes
 from graphpickle._torch.operators import OPERATOR_TYPES
 from graphpickle.errors import UsageError
@@ -96,6 +97,9 @@ def _compare(walk: Walk, pair: Pair) -> Steps:
         if a is not b and stable_name(a) != stable_name(b):
             yield unequal(place, a, b)
         return
+    if callable(a) and (first := describe_closure(a)) and (second := describe_closure(b)):
+        yield Pair(place.value_at(""), first, second)  # One may be the stand-in that a load makes for the other.
+        return
     cls = _class_of(a)
     if cls is not _class_of(b):
         both_held = isinstance(a, _SHARED_ANYWHERE) and isinstance(b, _SHARED_ANYWHERE)
@@ -162,8 +166,6 @@ def _comparison_for(cls: type) -> Comparison:
     for kinds, comparison in _COMPARISONS:
         if issubclass(cls, kinds):
             return comparison
-    if comparable.is_config_patch(cls):
-        return _by_parts(comparable.config_patch_parts)
     sympy = sys.modules.get("sympy")  # If it was never imported, this is none of its expressions.
     if sympy is not None and issubclass(cls, sympy.Basic):
         return compare_symbols.compare_expressions

@@ -1,0 +1,65 @@
+"""Local functions that torch leaves on modules. They have no importable name, so each has a stand-in here."""
+
+import functools
+import types
+from typing import Any
+
+
+def refuse_mode_change(module: Any, mode: bool = True) -> None:
+    raise NotImplementedError("An exported program cannot switch between train() and eval(). Export it again.")
+
+
+def enter_module_inputs(module_types: set[type], *_: Any, **__: Any) -> None:
+    if module_types:
+        from torch._export.non_strict_utils import _enter_enable_graph_inputs_of_type_nn_module
+
+        _enter_enable_graph_inputs_of_type_nn_module(module_types)
+
+
+def exit_module_inputs(module_types: set[type], *_: Any, **__: Any) -> None:
+    if module_types:
+        from torch._export.non_strict_utils import _exit_enable_graph_inputs_of_type_nn_module
+
+        _exit_enable_graph_inputs_of_type_nn_module(module_types)
+
+
+def accept_old_weight_norm_keys(name: str, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets a layer with the weight_norm parametrization load a checkpoint of the older, hook-based one."""
+    old_keys = [f"{prefix}{name}_{part}" for part in "gv"]
+    if all(key in state for key in old_keys):
+        for position, key in enumerate(old_keys):
+            state[f"{prefix}parametrizations.{name}.original{position}"] = state.pop(key)
+
+
+_STAND_INS: dict[str, Any] = {
+    "enter_inputs": enter_module_inputs,
+    "exit_inputs": exit_module_inputs,
+    "weight_norm_keys": accept_old_weight_norm_keys,
+}
+_MODE_STUBS = ("ExportedProgram.module.<locals>._train", "ExportedProgram.module.<locals>._eval")
+
+
+def describe_closure(value: Any) -> tuple[str, Any] | None:
+    """(kind, what it closes over), if this is one of those functions or our stand-in for one."""
+    if isinstance(value, types.MethodType):
+        is_stub = value.__func__ is refuse_mode_change or _torch_name(value.__func__) in _MODE_STUBS
+        return ("fixed_mode", value.__self__) if is_stub else None
+    if isinstance(value, functools.partial):
+        return next(((kind, value.args[0]) for kind, function in _STAND_INS.items() if function is value.func), None)
+    if _torch_name(value) == "_create_stateful_graph_module.<locals>.<lambda>":
+        entering = "_enter_enable_graph_inputs_of_type_nn_module" in value.__code__.co_names
+        return "enter_inputs" if entering else "exit_inputs", value.__closure__[0].cell_contents
+    if _torch_name(value) == "weight_norm.<locals>._weight_norm_compat_hook":
+        return "weight_norm_keys", value.__closure__[0].cell_contents
+    return None
+
+
+def _torch_name(value: Any) -> str | None:
+    is_torchs = type(value) is types.FunctionType and str(value.__module__).startswith("torch.")
+    return value.__qualname__ if is_torchs else None
+
+
+def make_closure(kind: str, subject: Any) -> Any:
+    if kind == "fixed_mode":
+        return types.MethodType(refuse_mode_change, subject)
+    return functools.partial(_STAND_INS[kind], subject)

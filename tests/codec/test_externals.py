@@ -1,0 +1,97 @@
+"""Where tensors come from: the payload, a state_dict, or nowhere."""
+
+import pytest
+import torch
+from torch import fx, nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+
+import graphpickle as gp
+from tests.inputs.hard_graphs import CASES
+
+EXTERNAL = gp.Options(tensors="external")
+
+
+def traced():
+    return fx.symbolic_trace(nn.Sequential(nn.Linear(200, 200), nn.BatchNorm1d(200)).eval())
+
+
+def test_the_payload_holds_no_weights_and_binds_others_without_a_copy():
+    payload, other = gp.dumps(traced(), EXTERNAL), traced()
+    assert len(payload) < 2000
+    loaded = gp.loads(payload, state_dict={**other.state_dict(), "unused": torch.ones(1)})
+    assert gp.differences(other, loaded) == []
+    assert loaded.get_parameter("0.weight").data_ptr() == other.get_parameter("0.weight").data_ptr()
+
+
+def test_every_problem_is_reported_by_name():
+    gm = traced()
+    state = gm.state_dict()
+    del state["0.bias"]
+    state.update({"0.weight": torch.ones(2, 3), "1.bias": state["1.bias"].half(), "1.weight": 3})
+    with pytest.raises(gp.StateDictError) as raised:
+        gp.loads(gp.dumps(gm, EXTERNAL), state_dict=state)
+    for part in (
+        "'0.bias' is missing",
+        "'0.weight' is torch.float32 of shape (2, 3)",
+        "'1.bias' is torch.float16",
+        "'1.weight' is a int",
+    ):
+        assert part in str(raised.value)
+    with pytest.raises(gp.StateDictError, match="holds no weights"):
+        gp.loads(gp.dumps(gm, EXTERNAL))
+    with pytest.raises(gp.UsageError, match="external"):
+        gp.loads(gp.dumps(gm), state_dict=gm.state_dict())
+
+
+@pytest.mark.parametrize("name", ["overlapping_buffer_views", "strided_weights", "channels_last_conv", "tied_weights"])
+def test_weights_from_a_checkpoint_regain_their_layout_and_sharing(name):
+    gm, _ = CASES[name]()
+    flat = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in gm.state_dict().items()}
+    assert gp.differences(gm, gp.loads(gp.dumps(gm, EXTERNAL), state_dict=flat)) == []
+
+
+def test_tied_weights_need_one_key_and_one_value():
+    gm, _ = CASES["tied_weights"]()
+    payload, weight = gp.dumps(gm, EXTERNAL), gm.state_dict()["0.weight"]
+    assert gp.differences(gm, gp.loads(payload, state_dict={"1.weight": weight})) == []
+    with pytest.raises(gp.StateDictError, match="tied"):
+        gp.loads(payload, state_dict={"0.weight": weight, "1.weight": weight + 1})
+
+
+def test_a_view_outside_the_state_dict_follows_the_supplied_weight():
+    gm = traced()
+    gm.register_buffer("row", gm.get_parameter("0.weight").detach()[3], persistent=False)
+    other = traced().state_dict()
+    assert torch.equal(gp.loads(gp.dumps(gm, EXTERNAL), state_dict=other).row, other["0.weight"][3])
+
+
+def test_packed_weights_are_replaced_too():
+    (gm, args), (other, _) = CASES["quantized_modules"](), CASES["quantized_modules"]()
+    other.conv.set_weight_bias(other.conv.weight(), other.conv.bias() + 1)
+    loaded = gp.loads(gp.dumps(gm, EXTERNAL), state_dict=other.state_dict())
+    assert torch.equal(loaded(*args), other(*args)) and not torch.equal(loaded(*args), gm(*args))
+
+
+def test_two_modules_with_one_key_are_refused():
+    with pytest.raises(gp.UnsupportedValueError, match="ModuleDict"):
+        gp.dumps([traced(), traced()], EXTERNAL)
+
+
+@pytest.mark.parametrize("tensors", ["real", "fake", "external"])
+@pytest.mark.parametrize("how", ["fake=True", "active mode"])
+def test_a_fake_module_runs_under_its_mode(tensors, how):
+    payload, mode = gp.dumps(traced(), gp.Options(tensors=tensors)), FakeTensorMode()
+    if how == "fake=True":
+        loaded = gp.loads(payload, mode, fake=True)
+    else:
+        with mode:
+            loaded = gp.loads(payload)
+    assert all(isinstance(t, FakeTensor) and t.fake_mode is mode for t in loaded.state_dict().values())
+    assert all(isinstance(t, nn.Parameter) and t.requires_grad for t in loaded.parameters())
+    with mode:
+        assert loaded(torch.empty(5, 200)).shape == (5, 200)
+
+
+def test_stored_data_stays_real_when_only_a_mode_is_given():
+    gm = traced()
+    assert gp.differences(gm, gp.loads(gp.dumps(gm), fake_mode=FakeTensorMode())) == []
