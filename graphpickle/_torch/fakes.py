@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 FAKE_MODE_TYPES = (FakeTensorMode, getattr(fake_tensor, "CppFakeTensorMode", FakeTensorMode))
 _META = torch.device("meta")
+_FAKE_GUARD_DEVICES = 8
 _DEVICE_QUERY = torch.ops.prim.device.default
 
 
@@ -33,7 +34,17 @@ def autograd_works_on(device: torch.device) -> bool:
         torch.Event(device)  # It needs the same device guard, raises where that is missing, and starts no driver.
     except RuntimeError:
         return False
-    return True
+    if device.type == torch._C._get_privateuse1_backend_name() or _is_available(device.type):
+        return True
+    if device.type != "cuda":
+        return False
+    # The real guard would call the missing driver. FakeTensorMode swaps it too, but not beside a plug-in's device.
+    torch._C._ensureCUDADeviceGuardSet()  # type: ignore[attr-defined]
+    return (device.index or 0) < _FAKE_GUARD_DEVICES
+
+
+def _is_available(device_type: str) -> bool:
+    return getattr(getattr(torch, device_type, None), "is_available", bool)()
 
 
 def fake_maker(mode: Any) -> "PlainMaker":
