@@ -36,6 +36,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
+def device_targets(arguments: argparse.Namespace) -> list[str]:
+    """The devices that `--device` moves things to."""
+    device = arguments.device
+    return list(device.values()) if isinstance(device, dict) else [] if device is None else [device]
+
+
 def _command(commands: Any, name: str, summary: str, details: str = "") -> argparse.ArgumentParser:
     return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}. {details}")
 

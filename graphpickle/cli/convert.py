@@ -4,7 +4,7 @@ import argparse
 import warnings
 
 from graphpickle.cli import terminal
-from graphpickle.cli.arguments import FILE_FORMATS
+from graphpickle.cli.arguments import FILE_FORMATS, device_targets
 from graphpickle.cli.chunks import recompress
 from graphpickle.cli.files import (
     ending,
@@ -63,7 +63,7 @@ def _check(arguments: argparse.Namespace, source: str, target: str) -> None:
     if arguments.weights is not None and arguments.tensors in ("fake", "external"):
         raise UsageError("--weights adds what --drop-weights and --fake leave out. Pass one of them.")
     require_other_file(arguments.output, arguments.weights)
-    devices = arguments.device.values() if isinstance(arguments.device, dict) else [arguments.device or ""]
+    devices = device_targets(arguments)
     drops_data = arguments.tensors in ("fake", "external") or any(device.startswith("meta") for device in devices)
     if drops_data or not source == target == "gpk":
         require_other_file(arguments.output, arguments.input)

@@ -6,10 +6,10 @@ import io
 import warnings
 from typing import Any
 
-from graphpickle._format.tables import DATA, EXTERNAL, FAKE, META, Tables
+from graphpickle._format.tables import FAKE, META
 from graphpickle.cli import convert_pt2, convert_safetensors, terminal
 from graphpickle.cli.files import open_output, require_other_file
-from graphpickle.cli.loading import PayloadFile, payload_file, sole_graph
+from graphpickle.cli.loading import PayloadFile, is_fake, payload_file, sole_graph
 from graphpickle.errors import ConversionError, GraphPickleWarning
 from graphpickle.options import Options
 from graphpickle.pickler import dump, dumps, loads
@@ -45,7 +45,7 @@ def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str,
     if tensors == "fake":
         return file.load(fake=True)
     needs_weights = target != "gpk" or tensors == "real" or arguments.weights is not None
-    if needs_weights and _is_fake(file.tables):
+    if needs_weights and is_fake(file.tables):
         raise _without_data(file.name)
     if arguments.weights is None:
         if needs_weights and file.lacks_weights:
@@ -55,11 +55,6 @@ def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str,
         require_other_file(arguments.output, file.name)
         return _with_weights(file.load(meta=meta), arguments)
     return _load_with(file, arguments.weights, meta=meta)
-
-
-def _is_fake(tables: Tables) -> bool:
-    sources = {tables.storage_kinds[kind].source for kind in tables.storages[: tables.structure_lengths["storages"]]}
-    return FAKE in sources and not sources & {DATA, EXTERNAL}
 
 
 def _without_data(name: str) -> ConversionError:

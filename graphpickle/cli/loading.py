@@ -11,8 +11,10 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from graphpickle._codec.constants import torch_constant
-from graphpickle._format.tables import Tables
+from graphpickle._devices.presence import register_fake_npu
+from graphpickle._format.tables import DATA, EXTERNAL, FAKE, Tables
 from graphpickle.cli import terminal
+from graphpickle.cli.arguments import device_targets
 from graphpickle.cli.chunks import check_chunks
 from graphpickle.cli.files import open_input, open_payload
 from graphpickle.cli.remedies import about
@@ -34,6 +36,8 @@ class PayloadFile:
         arguments = self._arguments
         if self.lacks_weights and not settings.get("fake") and settings.get("state_dict") is None:
             settings["state_dict"] = _zero_weights(self.tables)
+        if (settings.get("fake") or is_fake(self.tables)) and self._involves_npu():
+            register_fake_npu()  # it lasts for the process, which is the command's own
         self._file.seek(0)
         with about(self.name), terminal.progress_bar(f"reading {self.name}") as progress:
             chosen = {"device": arguments.device, "trusted": arguments.trust, "limits": arguments.limits}
@@ -46,6 +50,15 @@ class PayloadFile:
         with open_payload(self._file, self._arguments.limits, meta=False) as payload:
             check_chunks(payload, None, unpack=False)  # a mapped load does not
         return self.load(meta=meta, mmap=True)
+
+    def _involves_npu(self) -> bool:
+        devices = device_targets(self._arguments) or [kind.device for kind in self.tables.storage_kinds]
+        return any(device.startswith("npu") for device in devices)
+
+
+def is_fake(tables: Tables) -> bool:
+    sources = {tables.storage_kinds[kind].source for kind in tables.storages[: tables.structure_lengths["storages"]]}
+    return FAKE in sources and not sources & {DATA, EXTERNAL}
 
 
 @contextlib.contextmanager

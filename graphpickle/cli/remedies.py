@@ -13,7 +13,7 @@ _MOST_LISTED = 3
 _FLAGS = {
     r"limits=Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
     r"""device=["']([\w:]+)["']""": r"--device \1",
-    r"""device=\{["']([\w:]+)["']: ["']([\w:]+)["']\}""": r"--device \1=\2",
+    r"call graphpickle\.register_fake_npu\(\) first, and ": "",
     r"Pass the model's state_dict=, or fake=True": "Pass the weights that belong to this model",
     r"\bstate_dict=(?= )": "--weights",
     r"\bfake=True": "--fake",
@@ -48,6 +48,7 @@ def explain(error: Exception) -> list[str]:
     if not isinstance(error, GraphPickleError | GraphPickleWarning):
         return [first_line(error), "Set GRAPHPICKLE_DEBUG=1 to see where this came from."]
     text = re.sub(r"\btrusted=(\[[^\]]*\])", _trust_flags, str(error))
+    text = re.sub(r"\bdevice=\{([^}]*)\}", _device_flags, text)
     for pattern, flag in _FLAGS.items():
         text = re.sub(pattern, flag, text)
     if "file_name" in vars(error):
@@ -65,6 +66,11 @@ def _trust_flags(found: re.Match[str]) -> str:
         return " ".join(f"--trust {shlex.quote(name)}" for name in ast.literal_eval(found[1]))
     except (ValueError, SyntaxError, TypeError):  # the payload's own text, which only looks like the remedy
         return found[0]
+
+
+def _device_flags(found: re.Match[str]) -> str:
+    pairs = re.findall(r"""["']([\w:]+)["']: ["']([\w:]+)["']""", found[1])
+    return " ".join(f"--device {source}={target}" for source, target in pairs) or found[0]
 
 
 def _condensed(text: str) -> list[str]:

@@ -65,7 +65,12 @@ def sections(summary: "Summary") -> list[Section]:
             [(graph.path, f"{graph.nodes:,}") for graph in summary.graphs[_MOST_GRAPHS:][:_MOST_OPERATORS]],
             _more(hidden_graphs - _MOST_OPERATORS, "graph"),
         ),
-        Section("Symbols", ("name", ">from", ">to"), [(name, *ends) for name, ends in summary.symbols.items()]),
+        Section(
+            "Symbols",
+            ("name", ">from", ">to"),
+            [(name, *ends) for name, ends in summary.symbols.items()][:_MOST_VALUES],
+            _more(len(summary.symbols) - _MOST_VALUES, "symbol"),
+        ),
         Section(
             "Operators",
             (">count", "name"),

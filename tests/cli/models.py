@@ -27,7 +27,9 @@ IDS = torch.tensor([[1, 2, 3], [4, 5, 6]])
 
 def tied(seed=0):
     torch.manual_seed(seed)
-    return fx.symbolic_trace(Tied())
+    gm = fx.symbolic_trace(Tied())
+    gm.register_buffer("scale", gm.scale, persistent=False)  # tracing forgets that in torch 2.11
+    return gm
 
 
 def mlp(seed=0, width=8):

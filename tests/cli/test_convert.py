@@ -51,6 +51,14 @@ def test_device(cli):
     assert differences(graphpickle.load("a.gpk"), models.tied()) == []
 
 
+def test_an_npu_is_not_needed_for_shapes(start):
+    graphpickle.dump(models.tied(), "a.gpk")
+    process = start("convert", "a.gpk", "b.gpk", "--device", "cpu=npu", "--fake")  # torch cannot forget a device
+    err = process.communicate()[1]
+    assert process.returncode == 0, err
+    assert {weights.device for weights in graphpickle.inspect("b.gpk").weights} == {"npu:0"}
+
+
 def test_a_payload_without_weights_stays_so(cli):
     graphpickle.dump(models.tied(), "a.gpk", Options(tensors="external"))
     assert cli("convert", "a.gpk", "b.gpk", "--device", "cpu") == (0, "", "")
@@ -183,6 +191,8 @@ def test_flexflow(cli):
         ("real.gpk out.onnx", "does not say which format"),
         ("real.gpk absent/out.gpk", "its folder exists"),
         ("real.gpk out.gpk --level 99", "--level 99 is no zstd level"),
+        ("real.gpk out.gpk --device gpu", "'gpu' is not a type of device"),
+        ("real.gpk out.gpk --device cuda:99", "Pass --device cpu to run it here, or --fake"),
         ("real.gpk out.pt2 --level 0", "does not apply"),
         ("real.gpk out.safetensors --drop-weights", "does not apply"),
         ("real.gpk out.gpk --weights w.safetensors --fake", "Pass one of them"),

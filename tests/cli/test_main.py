@@ -15,6 +15,7 @@ import torch
 
 import graphpickle
 from graphpickle.cli import inspect as inspect_command
+from graphpickle.cli.remedies import explain
 from tests.cli import models
 
 
@@ -71,6 +72,11 @@ def test_a_limit_names_its_flag_and_the_flag_works(cli):
     message = cli("inspect", "a.gpk", "--limit", " MAX-NODES = 2 ").error
     assert "a.gpk: " in message and "--limit max_nodes=N" in message
     assert cli("inspect", "a.gpk", "--limit", "max_nodes=1,000").status == 0
+
+
+def test_a_remedy_with_a_map_of_devices_becomes_flags():
+    error = graphpickle.DeviceError('to accept that, pass device={"cuda": "cpu", "cpu": "cpu"}.')
+    assert explain(error) == ["to accept that, pass --device cuda=cpu --device cpu=cpu."]
 
 
 def test_an_unforeseen_error_has_no_traceback_unless_asked(cli, monkeypatch):

@@ -132,11 +132,16 @@ def test_resnet_50_fits_a_page(capture):
     assert ("layer3.1 to layer3.5", "layer4.0", "[1, 1024, 14, 14]") in drawn.edges
 
 
-@pytest.mark.parametrize("build", [workloads.llama_dynamo, workloads.llama_export])
+def llama_program(layers):
+    ids = torch.randint(0, 64, (1, 9))
+    return torch.export.export(workloads.Llama(layers), (ids,), dynamic_shapes=({1: torch.export.Dim.AUTO},))
+
+
+@pytest.mark.parametrize("build", [workloads.llama_dynamo, llama_program])
 def test_a_llama_shows_one_layer_and_folds_the_rest(build):
     pytest.importorskip("transformers")
     torch.compiler.reset()
-    drawn = picture(build(3)[0])
+    drawn = picture(build(3))
     assert len(drawn.boxes) <= 48 and "layers.0 (LlamaDecoderLayer)" in drawn.groups
     assert any(box.startswith("layers.1 to layers.2\n2 x LlamaDecoderLayer") for box in drawn.boxes)
     (label,) = [label for *ends, label in drawn.edges if ends == ["input_layernorm", "self_attn"]]

@@ -102,7 +102,7 @@ def test_names_that_need_care():
     library.define("twice(Tensor x) -> Tensor")
     graph = fx.Graph()
     x = graph.placeholder("x")
-    for target in (models.double, torch.ops.summary_test.twice.default, torch._shape_as_tensor, torch.relu):
+    for target in (models.double, torch.ops.summary_test.twice.default, torch.ops.aten._shape_as_tensor.default):
         x = graph.call_function(target, (x,))
     graph.call_function(torch._C._set_grad_enabled, (True,))
     graph.output(x)
@@ -110,9 +110,9 @@ def test_names_that_need_care():
     summary = inspect(dumps(gm))
     assert list(summary.untrusted_names) == graphpickle.untrusted_names(dumps(gm)) == ["tests.cli.models.double"]
     assert summary.custom_operators == ("torch.ops.summary_test.twice.default",)
-    assert summary.private_names == ("torch._C._set_grad_enabled", "torch._shape_as_tensor")
+    assert summary.private_names == ("torch._C._set_grad_enabled", "torch.ops.aten._shape_as_tensor.default")
     assert list(summary.unstable_names) == graphpickle.unstable_targets(gm)
-    assert len(summary.graphs) == 1 and sum(summary.operators.values()) == 5
+    assert len(summary.graphs) == 1 and sum(summary.operators.values()) == 4
 
 
 @pytest.mark.parametrize("name", CASES)
