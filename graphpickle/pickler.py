@@ -12,7 +12,7 @@ from graphpickle._codec.loading import Request, decode
 from graphpickle._codec.saving import Encoded, encode, warn_left_out
 from graphpickle._devices.retarget import retarget
 from graphpickle._format.files import atomic_write, file_errors, write_fully
-from graphpickle._format.payload import malformed_as_invalid, read_payload, write_payload
+from graphpickle._format.payload import CallbackError, malformed_as_invalid, read_payload, write_payload
 from graphpickle._format.sources import Source, any_source, file_source, memory_source, require_binary_file
 from graphpickle._targets.trust import Trust
 from graphpickle._torch.fakes import FAKE_MODE_TYPES
@@ -118,7 +118,10 @@ def _load(source: Source, request: Request, device: Device, limits: Limits) -> A
             move(decoder)
             warn_left_out(left_out, stacklevel=5)
 
-        return decode(payload, request, finish)
+        try:
+            return decode(payload, request, finish)
+        except CallbackError as carried:
+            raise carried.args[0] from None
 
 
 def untrusted_names(data_or_path: Buffer | File, *, limits: AnyLimits = None) -> list[str]:
@@ -140,6 +143,16 @@ def _checked(progress: Any) -> Progress | None:
     return progress
 
 
+def _carrying_errors(progress: Progress | None) -> Progress | None:
+    def report(done: int, total: int) -> None:
+        try:
+            progress(done, total)  # type: ignore[misc]
+        except Exception as error:
+            raise CallbackError(error) from None
+
+    return progress and report
+
+
 def _request(
     trusted: Any, fake_mode: Any, fake: bool, meta: bool, state_dict: Any, mmap: bool, progress: Any
 ) -> Request:
@@ -154,7 +167,9 @@ def _request(
             raise UsageError(f"{name}={flag!r} is not a boolean. Pass True or False.")
     active = active_fake_mode()
     mode = active if fake_mode is None else fake_mode
-    return Request(Trust(trusted), mode, fake or active is not None, meta, state_dict, mmap, _checked(progress))
+    return Request(
+        Trust(trusted), mode, fake or active is not None, meta, state_dict, mmap, _carrying_errors(_checked(progress))
+    )
 
 
 class GraphPickler:

@@ -1,5 +1,6 @@
 """sympy expressions as trees, and what a ShapeEnv knows of their symbols. Importing this module imports sympy."""
 
+import collections
 from typing import Any
 
 import sympy
@@ -29,24 +30,60 @@ _FUNCTION_NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _EVALUATED = frozenset(("Add", "Mul", "Pow", "ExprCondPair", "Identity"))
 
 
-class ExpressionWriter:
-    """Writes the expressions of one ShapeEnv, or of none."""
+class ExpressionTable:
+    """The expressions and facts of one save, which may come from several ShapeEnvs."""
 
-    def __init__(self, tables: Tables, env: Any, taken: set[str], omitted: tuple[str, ...]) -> None:
-        """`taken` holds the names of all symbols written so far; `omitted` the kinds of fact to leave out."""
-        self._tables, self._env, self._taken, self._omitted = tables, env, taken, omitted
+    def __init__(self, tables: Tables, omitted: tuple[str, ...]) -> None:
+        """`omitted` are the kinds of fact to leave out."""
+        self._tables, self._omitted = tables, omitted
+        self._writers: dict[int, _EnvWriter] = {}  # by id() of the ShapeEnv
+        self._indices: dict[str, int] = {}
+        self.names: set[str] = set()
+        self.undescribed: collections.deque[tuple[_EnvWriter, sympy.Symbol]] = collections.deque()
+
+    def index(self, env: Any, expression: Any) -> int:
+        """`env` is None for an expression that is found with no ShapeEnv near it."""
+        if id(env) not in self._writers:
+            self._writers[id(env)] = _EnvWriter(self, env)
+        return self._writers[id(env)].index(expression)
+
+    def intern(self, entry: Entry) -> int:
+        index = self._indices.setdefault(repr(entry), len(self._tables.expressions))
+        if index == len(self._tables.expressions):
+            self._tables.expressions.append(entry)
+        return index
+
+    def write_facts(self) -> None:
+        """Write what is known of the symbols met so far, in the order that one ShapeEnv holding them all would give."""
+        if not self.undescribed:
+            return
+        relations = [(writer, fact) for writer in self._writers.values() for fact in writer.new_relations()]
+        for writer, fact in sorted(relations, key=lambda pair: pair[1][0]):
+            self._write(writer, fact)
+        while self.undescribed:
+            writer, symbol = self.undescribed.popleft()
+            for fact in shapes.symbol_facts(writer.env, symbol):
+                if fact[0] != "source" or is_guard(fact[1]):
+                    self._write(writer, fact)
+
+    def _write(self, writer: "_EnvWriter", fact: shapes.Fact) -> None:
+        if fact[0] not in self._omitted:
+            self._tables.facts.append((*fact[:2], *map(writer.index, fact[2:])))
+
+
+class _EnvWriter:
+    def __init__(self, table: ExpressionTable, env: Any) -> None:
+        self._table, self.env = table, env
         self._indices: dict[tuple[type, Any], int] = {}
-        self._undescribed: list[sympy.Symbol] = []
-        self._unwritten: list[shapes.Fact] | None = None
-        self.symbols: set[sympy.Symbol] = set()
+        self._symbols: set[sympy.Symbol] = set()
+        self._unwritten: list[shapes.Fact] = [] if env is None else list(shapes.relations(env))
 
     def index(self, expression: Any) -> int:
         if isinstance(expression, bool | int | float):
             expression = sympy.sympify(expression, strict=True)
         key = (type(expression), expression)
         if key not in self._indices:
-            self._tables.expressions.append(self._entry(expression))
-            self._indices[key] = len(self._tables.expressions) - 1
+            self._indices[key] = self._table.intern(self._entry(expression))
         return self._indices[key]
 
     def _entry(self, expression: Any) -> Entry:
@@ -71,37 +108,26 @@ class ExpressionWriter:
         assumptions = shapes.symbol_assumptions(symbol)
         if not (SYMBOL_NAME.fullmatch(symbol.name) and assumptions.keys() <= ASSUMPTIONS):
             raise UnsupportedValueError(f"the symbol {symbol.name!r} has an unusual name or assumptions. Rename it.")
-        if self._env is not None and shapes.is_nested_size(self._env, symbol):
-            raise UnsupportedValueError(
-                "the symbolic size of a jagged tensor belongs to one trace. Save the real tensor."
-            )
-        # All symbols load into one ShapeEnv, so those of two must differ in name.
-        name = shapes.free_name(symbol.name, self._taken) if symbol.name in self._taken else symbol.name
-        self._taken.add(name)
-        self.symbols.add(symbol)
-        self._undescribed.append(symbol)
+        name, names = symbol.name, self._table.names
+        if self.env is not None:
+            if shapes.is_nested_size(self.env, symbol):
+                raise UnsupportedValueError("the ragged size of a fake tensor belongs to one trace. Save a real one.")
+            # All symbols load into one ShapeEnv, so those of two must differ in name.
+            name = shapes.free_name(name, names) if name in names else name
+            names.add(name)
+            self._symbols.add(symbol)
+            self._table.undescribed.append((self, symbol))
         return "symbol", name, tuple(sorted(assumptions.items()))
 
-    def write_facts(self) -> None:
-        """Write what is known of the symbols met so far, and of every symbol that a relation ties to them."""
-        if self._env is None or not self._undescribed:
-            return
-        waiting = list(shapes.relations(self._env)) if self._unwritten is None else self._unwritten
-        mentions = [set().union(*(part.free_symbols for part in fact[2:])) for fact in waiting]
-        reached = set(self.symbols)
+    def new_relations(self) -> list[shapes.Fact]:
+        """Those not yet written that concern a symbol met so far, or a symbol that a relation ties to one."""
+        mentions = [set().union(*(part.free_symbols for part in fact[2:])) for fact in self._unwritten]
+        reached = set(self._symbols)
         while more := set().union(*(symbols for symbols in mentions if symbols & reached)) - reached:
             reached |= more
-        self._unwritten = []
-        for fact, symbols in zip(waiting, mentions, strict=True):
-            self._write(fact) if symbols & reached else self._unwritten.append(fact)
-        while self._undescribed:
-            for fact in shapes.symbol_facts(self._env, self._undescribed.pop(0)):
-                if fact[0] != "source" or is_guard(fact[1]):
-                    self._write(fact)
-
-    def _write(self, fact: shapes.Fact) -> None:
-        if fact[0] not in self._omitted:
-            self._tables.facts.append((*fact[:2], *map(self.index, fact[2:])))
+        pairs = list(zip(self._unwritten, mentions, strict=True))
+        self._unwritten = [fact for fact, symbols in pairs if not symbols & reached]
+        return [fact for fact, symbols in pairs if symbols & reached]
 
 
 def read_expressions(tables: Tables, env: Any) -> list[Any]:

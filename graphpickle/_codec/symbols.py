@@ -20,8 +20,7 @@ _INCIDENTAL_FACTS = ("hint", "hint_override", "source", "axiom")
 class SymbolWriter:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._writers: dict[int, Any] = {}  # by id() of the ShapeEnv
-        self._names: set[str] = set()
+        self._table: Any = None
         self._rows: dict[tuple[Any, ...], int] = {}
         self._extents: dict[Any, Extent] = {}
         self.graph: fx.Graph | None = None  # a bare symbol belongs to the ShapeEnv of the graph that it is found near
@@ -46,7 +45,7 @@ class SymbolWriter:
         hint = node.hint if isinstance(node.hint, int | float) and not self._encoder.canonical else None
         if type(hint) is int and not -(1 << 63) <= hint < 1 << 63:
             raise UnsupportedValueError(f"the symbolic integer {value} does not fit in 64 bits. Use a float.")
-        row = SymbolicNumber(_KINDS[type(value)], self._writer(node.shape_env).index(node.expr), hint)
+        row = SymbolicNumber(_KINDS[type(value)], self._index(node.shape_env, node.expr), hint)
         key = (*row[:2], repr(hint))
         if key not in self._rows:
             self._rows[key] = len(self._encoder.tables.symbolic_numbers)
@@ -56,19 +55,18 @@ class SymbolWriter:
     def bare(self, expression: Any) -> int:
         nodes = self.graph.nodes if self.graph is not None else ()
         examples = (node.meta.get(key) for node in nodes for key in ("val", "example_value"))
-        return self._writer(fake_modes.shape_env_in(examples)).index(expression)
+        return self._index(fake_modes.shape_env_in(examples), expression)
 
     def write_facts(self) -> None:
-        for writer in self._writers.values():
-            writer.write_facts()
+        if self._table is not None:
+            self._table.write_facts()
 
-    def _writer(self, env: Any) -> Any:
-        if id(env) not in self._writers:
-            from graphpickle._codec.expressions import ExpressionWriter
+    def _index(self, env: Any, expression: Any) -> int:
+        if self._table is None:
+            from graphpickle._codec.expressions import ExpressionTable
 
-            omitted = _INCIDENTAL_FACTS if self._encoder.canonical else ()
-            self._writers[id(env)] = ExpressionWriter(self._encoder.tables, env, self._names, omitted)
-        return self._writers[id(env)]
+            self._table = ExpressionTable(self._encoder.tables, _INCIDENTAL_FACTS if self._encoder.canonical else ())
+        return self._table.index(env, expression)
 
 
 class SymbolReader:

@@ -19,6 +19,10 @@ class Payload(NamedTuple):
     has_metadata: bool
 
 
+class CallbackError(BaseException):
+    """Carries an error of the caller's own callback past the handlers that would blame the payload or the file."""
+
+
 @contextlib.contextmanager
 def malformed_as_invalid() -> Iterator[None]:
     """A field of the wrong type trips the code that reads it. That is the payload's fault, and is reported so."""

@@ -65,7 +65,9 @@ class FileSource(StreamSource):
     def _read_some(self, position: int, out: memoryview) -> int:
         return os.preadv(self._file.fileno(), [out], position)
 
-    def map(self) -> memoryview:
+    def map(self) -> memoryview | None:
+        if self._start % 64:  # tensors would not be aligned
+            return None
         return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))[self._start :]
 
 

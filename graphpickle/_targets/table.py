@@ -53,29 +53,32 @@ def is_listed(name: Name) -> bool:
 def unlisted_names(tables: Tables) -> list[Name]:
     """What the structure names beyond the table. Metadata never needs trust."""
     names = [name for name in _named_objects(tables) if not is_listed(name)]
+    if _passes_getattr_around(tables):
+        names.append(Name(*_GETATTR[1:]))
     for graph in tables.graphs:
         names.extend(_unlisted_members(tables, graph))
     return sorted(set(names))
 
 
 def _named_objects(tables: Tables) -> Iterator[Name]:
-    values = tables.structure_values()
-    getattr_entries = set()
-    for index, entry in enumerate(values):
-        if entry == _GETATTR:
-            getattr_entries.add(index)
-        elif entry[0] == "name":
+    for entry in tables.structure_values():
+        if entry[0] == "name":
             yield Name(*entry[1:])
         elif entry[0] == "operator":
             yield Name(OPERATORS, entry[1])
         elif entry[0] == "script_object":
             module, _, path = str(entry[1]).rpartition(".")
             yield Name(module, path)
-    # getattr is safe only as a target, where its second argument is checked. As a value it could be given any.
-    if getattr_entries:
-        operands = {operand for entry in values if entry[0] not in LITERAL_TAGS for operand in entry[1:]}
-        if getattr_entries & (operands | {tables.root} | {call.annotation for call in tables.calls}):
-            yield Name(*_GETATTR[1:])
+
+
+def _passes_getattr_around(tables: Tables) -> bool:
+    """getattr is safe only as a target, where its second argument is checked. As a value it could be given any."""
+    values = tables.structure_values()
+    if _GETATTR not in values:
+        return False
+    operands = {operand for entry in values if entry[0] not in LITERAL_TAGS for operand in entry[1:]}
+    operands |= {tables.root, *(call.annotation for call in tables.calls)}
+    return any(entry == _GETATTR and index in operands for index, entry in enumerate(values))
 
 
 def _unlisted_members(tables: Tables, graph: Graph) -> Iterator[Name]:

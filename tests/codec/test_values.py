@@ -176,10 +176,10 @@ ANNOTATIONS = [
     *(Optional[torch.Tensor], Union[int, str], tuple[int, ...], dict[str, list[Pair]], Optional["Pair"]),  # noqa: UP007, UP045
     *(typing.Callable[[int], float], typing.Sequence[int], collections.abc.Sequence[int], Literal["a b", 1]),
     *(
-        typing.Tuple[torch.Tensor, int],
+        tuple[torch.Tensor, int],
         list[int] | None,
         torch.fx.tensor_type.TensorType((1, torch.fx.tensor_type.Dyn)),
-    ),  # noqa: UP006
+    ),
 ]
 
 

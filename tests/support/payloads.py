@@ -1,7 +1,7 @@
 """Opening a payload's tables, changing them, and sealing them again with checksums that hold."""
 
 from graphpickle._format import packing
-from graphpickle._format.container import METADATA, STRUCTURE, Container, EncodedChunk, write_container
+from graphpickle._format.container import METADATA, STRUCTURE, Container, EncodedChunk, checksum, write_container
 from graphpickle._format.payload import read_payload
 from graphpickle._format.sources import Source
 from graphpickle.options import Limits
@@ -23,10 +23,11 @@ def as_lists(value):
     return [as_lists(item) for item in value] if isinstance(value, tuple) else value
 
 
-def sealed(payload, frames):
+def sealed(payload, frames, change_chunk=bytes):
     """The payload's tensor data under these frames, which are bytes or documents."""
     container, parts = Container(Source(payload)), []
-    chunks = [EncodedChunk(c.codec, [payload[c.offset : c.offset + c.length]], c.checksum) for c in container.chunks()]
+    stored = [(c.codec, change_chunk(payload[c.offset : c.offset + c.length])) for c in container.chunks()]
+    chunks = [EncodedChunk(codec, [data], checksum(data)) for codec, data in stored]
     packed = {kind: frame if isinstance(frame, bytes) else packing.pack(frame) for kind, frame in frames.items()}
     write_container(parts.append, container.torch_version, packed, 1, chunks)
     return b"".join(parts)

@@ -1,0 +1,93 @@
+"""Saving and loading graphs whose weights are tiny, beside torch's serializers."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import zstandard
+
+import graphpickle
+from benchmarks import workloads
+from benchmarks.measuring import best_times, in_fresh_process, milliseconds, print_table
+from benchmarks.peers import EXPORT_SAVE, GRAPH_PICKLER, OURS, SERIALIZERS, ready_to_call
+
+LLAMA, CHAIN, CONV = "Exported Llama", "10,000-node chain", "Conv stack"
+WORKLOADS = {
+    LLAMA: workloads.llama_export,
+    "Dynamo Llama": workloads.llama_dynamo,
+    CHAIN: workloads.chain,
+    CONV: workloads.conv_stack,
+}
+Ratio = tuple[str, float, float]  # what, measured, the least that the project accepts
+
+
+def as_program(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
+    """What torch.export.save is given. Exporting is not timed."""
+    if name == LLAMA:
+        shapes = ({1: torch.export.Dim("length", min=2, max=512)},)
+        with torch.no_grad():
+            return torch.export.export(workloads.Llama(), (inputs[-1],), dynamic_shapes=shapes)
+    return torch.export.export(gm, inputs)
+
+
+def measure(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> tuple[dict[str, float], dict[str, bytes]]:
+    """The best times, under "<serializer> <step>", and each serializer's payload. One that fails is in neither."""
+    rivals, slow_rivals, payloads = {}, {}, {}
+    for serializer, (save, load) in SERIALIZERS.items():
+        try:
+            subject = as_program(name, gm, inputs) if serializer == EXPORT_SAVE else gm
+            data = save(subject)
+            load(data)
+        except Exception:
+            continue
+        payloads[serializer] = data
+        steps = rivals if serializer in (OURS, GRAPH_PICKLER) else slow_rivals
+        steps[f"{serializer} dumps"] = functools.partial(save, subject)
+        steps[f"{serializer} loads"] = functools.partial(load, data)
+        if name == LLAMA and steps is rivals:
+            steps[f"{serializer} ready"] = lambda s=serializer: ready_to_call(s, SERIALIZERS[s].load(payloads[s]))
+    rivals[f"{OURS} bare"] = functools.partial(graphpickle.loads, payloads[OURS], meta=False)
+    return best_times(rivals, 30 if name == CONV else 5) | best_times(slow_rivals, 1), payloads
+
+
+def first_results(payloads: dict[str, bytes], inputs: tuple[Any, ...]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(inputs, Path(folder, "inputs"))
+        for serializer in (OURS, GRAPH_PICKLER):
+            Path(folder, serializer).write_bytes(payloads[serializer])
+        return {
+            s: min(in_fresh_process("benchmarks.first_result", folder, s) for _ in range(3))
+            for s in (OURS, GRAPH_PICKLER)
+        }
+
+
+def run() -> list[Ratio]:
+    rows, ratios = [], []
+    for name, build in WORKLOADS.items():
+        gm, inputs = build()
+        times, payloads = measure(name, gm, inputs)
+        sizes = {s: len(data if s == OURS else zstandard.compress(data, 3)) for s, data in payloads.items()}
+        for s in SERIALIZERS:
+            size = f"{sizes[s] / 1e3:,.0f} kB" if s in sizes else ""
+            rows.append((name, s, milliseconds(times.get(f"{s} dumps")), milliseconds(times.get(f"{s} loads")), size))
+        rows.append((name, f"{OURS}, meta=False", "", milliseconds(times[f"{OURS} bare"]), ""))
+        least = {LLAMA: (10, 20), CHAIN: (15, 20), CONV: (4, 6)}.get(name)
+        if least is None or GRAPH_PICKLER not in payloads:
+            continue
+        for step, bound in zip(("dumps", "loads"), least, strict=True):
+            ratios.append((f"{name}, {step}", times[f"{GRAPH_PICKLER} {step}"] / times[f"{OURS} {step}"], bound))
+        if name == LLAMA:
+            fresh = first_results(payloads, inputs)
+            ratios += [
+                (f"{name}, loads with meta=False", times[f"{GRAPH_PICKLER} loads"] / times[f"{OURS} bare"], 100),
+                (f"{name}, loads until ready to call", times[f"{GRAPH_PICKLER} ready"] / times[f"{OURS} ready"], 8),
+                (f"{name}, fresh process to first result", fresh[GRAPH_PICKLER] / fresh[OURS], 15),
+                (f"{name}, size", sizes[GRAPH_PICKLER] / sizes[OURS], 2.5),
+            ]
+            rows += [(f"{name}, fresh process to first result", s, "", milliseconds(t), "") for s, t in fresh.items()]
+    print_table("Graphs", ("Workload", "Serializer", "dumps", "loads", "Size (peers after zstd 3)"), rows)
+    summary = [(what, f"{ratio:.1f}x", f"{bound}x") for what, ratio, bound in ratios]
+    print_table(f"Against {GRAPH_PICKLER}", ("Measure", "Ratio", "Target"), summary)
+    return ratios

@@ -1,0 +1,60 @@
+"""Timing rivals side by side, and printing the result."""
+
+import gc
+import json
+import os
+import platform
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+
+
+def best_times(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Seconds. The rivals take turns, so that a slow spell of the machine hits all of them."""
+    best = dict.fromkeys(rivals, float("inf"))
+    for _ in range(rounds):
+        for name, run in rivals.items():
+            gc.collect()
+            start = time.perf_counter()
+            result = run()
+            best[name] = min(best[name], time.perf_counter() - start)
+            del result
+    return best
+
+
+def in_fresh_process(module: str, *arguments: object) -> Any:
+    """Run `python -m module arguments`, and return the JSON of its last line."""
+    command = [sys.executable, "-W", "ignore", "-m", module, *map(str, arguments)]
+    done = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-2000:])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "fails" if seconds is None else f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def print_machine() -> None:
+    cpuinfo = Path("/proc/cpuinfo")
+    models = (
+        [line.partition(": ")[2] for line in cpuinfo.read_text().splitlines() if "model name" in line]
+        if cpuinfo.exists()
+        else []
+    )
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    cpu = models[0] if models else platform.processor()
+    print(f"{cpu}, {os.cpu_count()} cores, {gpu}; Python {platform.python_version()}, torch {torch.__version__}")

@@ -1,0 +1,168 @@
+"""Paths, files and buffers; and that no fault loses data."""
+
+import errno
+import gzip
+import io
+import os
+import signal
+import stat
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+import graphpickle as gp
+from tests.support.processes import python_environment, run_python
+
+RAW = gp.Options(compress_weights=False)
+
+
+@pytest.mark.parametrize("name", ["~/a.gpk", "~/with space/模型 é.gpk", "~/" + "n" * 250, "~/-x*?.GPK"])
+def test_paths(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "with space").mkdir()
+    gp.GraphPickler.dump([1], name)
+    assert gp.GraphPickler.load(name) == gp.load(tmp_path / name[2:]) == [1]
+
+
+@pytest.mark.parametrize("wrap", [bytes, bytearray, memoryview, lambda data: memoryview(b"ab" + data)[2:]])
+def test_buffers_are_not_kept(wrap):
+    data = wrap(gp.dumps(torch.ones(1 << 14), RAW))
+    loaded = gp.loads(data)
+    if isinstance(data, bytearray):
+        data.clear()
+    assert loaded.add_(1).sum() == 1 << 15
+
+
+@pytest.mark.parametrize("opener", [open, gzip.open, lambda path, mode: open(path, mode, buffering=0)])  # noqa: SIM115
+@pytest.mark.parametrize("mmap", [False, True])
+def test_open_files_from_their_current_position(opener, mmap, tmp_path):
+    tensor = torch.randn(1 << 19)
+    with opener(tmp_path / "file", "wb") as file:
+        file.write(b"abc")
+        gp.dump(tensor, file, RAW)
+    with opener(tmp_path / "file", "rb") as file:
+        file.read(3)
+        loaded = gp.load(file, mmap=mmap)
+    assert torch.equal(loaded, tensor) and loaded.data_ptr() % 4 == 0
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    writer = threading.Thread(target=gp.dump, args=(torch.ones(1 << 18), tmp_path / "pipe", RAW))
+    writer.start()
+    assert gp.load(tmp_path / "pipe").sum() == 1 << 18
+    writer.join()
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_mistakes_are_named(tmp_path):
+    mistakes = {
+        "use load": lambda: gp.loads("model.gpk"),
+        "use loads": lambda: gp.load(gp.dumps(1)),
+        "text mode": lambda: gp.dump(1, io.StringIO()),
+        "object comes first": lambda: gp.dump("model.gpk", [1]),
+        "folder exists": lambda: gp.dump(1, tmp_path / "absent" / "a.gpk"),
+        "Check the path": lambda: gp.load(tmp_path / "absent.gpk"),
+        "not a folder": lambda: gp.dump(1, tmp_path),
+        "not a path": lambda: gp.dump(1, ""),
+        "graphpickle.Options": lambda: gp.dumps(1, {"tensors": "fake"}),
+        "one of 'real'": lambda: gp.Options(tensors="none"),
+        "zstd level": lambda: gp.Options(compression_level=99),
+        "FakeTensorMode": lambda: gp.loads(gp.dumps(1), "cpu"),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(gp.GraphPickleError, match=f"(?i){message}"):
+            mistake()
+    assert gp.Options(tensors=" Fake ").tensors == "fake"
+    assert os.listdir(tmp_path) == []
+
+
+def test_permissions_follow_the_umask_and_links_are_followed(tmp_path):
+    previous = os.umask(0o027)
+    try:
+        gp.dump(1, tmp_path / "a")
+    finally:
+        os.umask(previous)
+    (tmp_path / "link").symlink_to("a")
+    gp.dump(2, tmp_path / "link")
+    assert (gp.load(tmp_path / "a"), stat.S_IMODE((tmp_path / "a").stat().st_mode)) == (2, 0o640)
+
+
+def test_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeypatch):
+    steps, fsync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: (steps.append("folder" if stat.S_ISDIR(os.fstat(fd).st_mode) else "file"), fsync(fd))
+    )
+    monkeypatch.setattr(os, "replace", lambda *paths: (steps.append("rename"), replace(*paths)))
+    gp.dump(1, tmp_path / "a")
+    assert steps == ["file", "rename", "folder"]
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failure_leaves_the_old_file_and_nothing_else(error, tmp_path):
+    def fail(done, total):
+        raise error
+
+    gp.dump("old", tmp_path / "a")
+    with pytest.raises(error):
+        gp.dump(torch.ones(1 << 22), tmp_path / "a", progress=fail)
+    with pytest.raises(error):
+        gp.loads(gp.dumps(torch.ones(1 << 22)), progress=fail)
+    assert (os.listdir(tmp_path), gp.load(tmp_path / "a")) == (["a"], "old")
+
+
+def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path):
+    gp.dump("old", tmp_path / "a")
+    run_python(
+        """
+        import resource, sys, torch, graphpickle as gp
+
+        weights = torch.randn(1 << 22)
+        gp.dumps(1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))  # the kernel then refuses to write more
+        try:
+            gp.dump(weights, sys.argv[1])
+        except gp.FileError:
+            sys.exit(0)
+        sys.exit(1)
+        """,
+        tmp_path / "a",
+    )
+    assert (os.listdir(tmp_path), gp.load(tmp_path / "a")) == (["a"], "old")
+    if os.path.exists("/dev/full"):
+        with (
+            open("/dev/full", "wb", buffering=0) as full,
+            pytest.raises(gp.FileError, match="Free some space") as raised,
+        ):
+            gp.dump(torch.ones(9), full)
+        assert raised.value.errno == errno.ENOSPC
+
+
+def test_a_kill_leaves_the_old_file(tmp_path):
+    gp.dump("old", tmp_path / "a")
+    code = (
+        "import os, sys, torch, graphpickle as gp\n"
+        "gp.dump(torch.randn(1 << 23), sys.argv[1], progress=lambda done, total: done > total / 2 and os.kill(os.getpid(), 9))"
+    )
+    killed = subprocess.run([sys.executable, "-c", code, tmp_path / "a"], env=python_environment())
+    assert killed.returncode == -signal.SIGKILL
+    assert gp.load(tmp_path / "a") == "old"
+
+
+def test_mapped_weights_are_private_and_outlive_their_file(tmp_path):
+    path, tensors = tmp_path / "a", [torch.ones(3), torch.ones(1 << 19), torch.ones(5, dtype=torch.float64)]
+    gp.dump(tensors, path, RAW)
+    before = path.read_bytes()
+    mapped = gp.load(path, mmap=True)
+    assert all(tensor.data_ptr() % 64 == 0 for tensor in mapped)
+    if sys.platform == "linux":
+        with open("/proc/self/maps") as maps:
+            assert str(path) in maps.read()
+    mapped[1][0] = 5
+    assert path.read_bytes() == before
+    gp.dump(mapped, path)
+    assert gp.differences(mapped, gp.load(path, mmap=True)) == []
+    assert mapped[1].sum() == (1 << 19) + 4

@@ -1,0 +1,81 @@
+"""Chunks of tensor data."""
+
+import io
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import graphpickle as gp
+from graphpickle._format import packing
+from graphpickle._format.weights import CHUNK_BYTES, SMALL_BYTES
+
+NEAR_A_BOUNDARY = st.builds(
+    int.__add__, st.sampled_from([4, 64, SMALL_BYTES // 4, SMALL_BYTES // 2, CHUNK_BYTES // 2]), st.integers(-4, 4)
+)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(
+            NEAR_A_BOUNDARY,
+            st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.cfloat]),
+            st.sampled_from([0.0, 0.02, 9.0]),
+        )
+    ),
+    st.booleans(),
+)
+def test_any_mix_of_storages_is_lossless(specifications, compress):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [(torch.randn(count, generator=generator) * scale).to(dtype) for count, dtype, scale in specifications]
+    assert gp.differences(tensors, gp.loads(gp.dumps(tensors, gp.Options(compress_weights=compress)))) == []
+
+
+def test_every_bit_pattern_of_a_float_survives_its_planes():
+    patterns = torch.cat([torch.arange(-(1 << 15), 1 << 15).to(torch.int16), torch.zeros(1 << 18, dtype=torch.int16)])
+    for dtype in (torch.bfloat16, torch.float32):
+        payload = gp.dumps(patterns.view(dtype))
+        assert len(payload) < patterns.nbytes / 2
+        assert torch.equal(gp.loads(payload).view(torch.int16), patterns)
+
+
+@given(st.lists(st.integers(-(2**31), 2**31 - 1)))
+def test_columns(column):
+    assert packing.unpack_column(packing.pack_column(column)) == column
+
+
+def test_noise_stays_raw():
+    noise = torch.randint(0, 256, (3 << 20,), dtype=torch.uint8).view(torch.float32)
+    assert gp.dumps(noise) == gp.dumps(noise, gp.Options(compress_weights=False))
+
+
+def test_bytes_do_not_depend_on_the_number_of_threads():
+    tensor, threads = torch.randn(5 << 20), torch.get_num_threads()
+    try:
+        payloads = {(torch.set_num_threads(count), gp.dumps(tensor)) for count in (1, 4)}
+    finally:
+        torch.set_num_threads(threads)
+    assert len(payloads) == 1
+
+
+@pytest.mark.parametrize("direction", ["dump", "load"])
+def test_progress_rises_to_the_total(direction):
+    tensor, calls = torch.randn(5 << 20), []
+    payload = gp.dumps(tensor, progress=(lambda *call: calls.append(call)) if direction == "dump" else None)
+    gp.loads(payload, progress=(lambda *call: calls.append(call)) if direction == "load" else None)
+    assert len(calls) > 2 and calls == sorted(calls) and calls[-1] == (tensor.nbytes, tensor.nbytes)
+
+
+def test_a_fake_load_reads_no_weights():
+    class Counting(io.BytesIO):
+        count = 0
+
+        def readinto(self, buffer):
+            self.count += len(buffer)
+            return super().readinto(buffer)
+
+    file = Counting(gp.dumps(torch.randn(5 << 20)))
+    assert gp.load(file, fake=True).shape == (5 << 20,)
+    assert 0 < file.count < 1000
