@@ -44,10 +44,6 @@ def read(name: str) -> ExportedProgram:
 def write(root: Any, name: str) -> None:
     graph = sole_graph(root)
     program = graph if isinstance(graph, ExportedProgram) else _exported(graph, root)
-    if isinstance(graph, ExportedProgram) and graph is not root:
-        warnings.warn(
-            "a .pt2 holds the program alone; what lay beside it is left out.", GraphPickleWarning, stacklevel=1
-        )
     for key, value in {**program.state_dict, **program.constants}.items():
         if isinstance(value, torch.Tensor) and is_fake(value):
             raise ConversionError(
@@ -59,6 +55,10 @@ def write(root: Any, name: str) -> None:
         torch.export.save(program, archive)
     with open_output(name) as out:
         out.write(archive.getbuffer())
+    if program is not graph:
+        terminal.report("warning", "the GraphModule was traced again, and now accepts only inputs like its examples.")
+    elif graph is not root:
+        terminal.report("warning", "a .pt2 holds the program alone; what was saved beside it is left out.")
 
 
 def _exported(gm: torch.fx.GraphModule, root: Any) -> ExportedProgram:
@@ -70,13 +70,7 @@ def _exported(gm: torch.fx.GraphModule, root: Any) -> ExportedProgram:
             "Save (gm, example_inputs), or save torch.export.export(gm, example_inputs)."
         )
     with _torch_errors("torch.export cannot capture this GraphModule", "Keep it in a .gpk file."):
-        program = export_again(gm, inputs)
-    warnings.warn(
-        "the GraphModule was traced again by torch.export, so the program accepts only inputs like its examples.",
-        GraphPickleWarning,
-        stacklevel=1,
-    )
-    return program
+        return export_again(gm, inputs)
 
 
 @contextlib.contextmanager

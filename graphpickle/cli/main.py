@@ -70,7 +70,8 @@ def _warnings_as_lines() -> Iterator[None]:
         if isinstance(message, GraphPickleWarning):  # torch's are about code that the user did not write
             terminal.report("warning", *explain(message))
 
-    handler, logger = _LogLines(logging.WARNING), logging.getLogger("graphpickle")
+    # The cache logs a failure before it raises it, which would say it twice.
+    handler, logger = logging.NullHandler(), logging.getLogger("graphpickle")
     with warnings.catch_warnings():
         warnings.simplefilter("always", GraphPickleWarning)
         warnings.showwarning = show
@@ -79,11 +80,6 @@ def _warnings_as_lines() -> Iterator[None]:
             yield
         finally:
             logger.removeHandler(handler)
-
-
-class _LogLines(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        terminal.report("warning", *explain(GraphPickleWarning(record.getMessage())))
 
 
 def _drop_unwritable_output() -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from graphpickle import GraphCache, Options
+from tests.cache.servers import Redis
 from tests.cli import models
 
 
@@ -59,3 +60,20 @@ def test_a_mistyped_location_is_neither_made_nor_the_default(cli, cache):
     assert "no cache folder 'typo'" in cli("cache", "list", "typo").error
     assert "is empty" in cli("cache", "clear", "").error
     assert not Path("typo").exists() and len(cache.entries()) == 3
+
+
+def test_a_shared_store(cli, tmp_path):
+    server = Redis(tmp_path)
+    server.start()
+    try:
+        GraphCache(server.url).put("key", 1)
+        listing = cli("cache", "list", server.url).out
+        assert "local" in listing and "shared" in listing and "w0rd" not in listing
+        assert cli("cache", "clear", server.url, "--local-only").status == 0
+        assert [kind["store"] for kind in json.loads(cli("cache", "stats", server.url, "--json").out)["kinds"]] == [
+            "shared"
+        ]
+        assert cli("cache", "clear", server.url).status == 0 and server.contents() == {}
+    finally:
+        server.stop()
+    assert "w0rd" not in cli("cache", "list", server.url).error
