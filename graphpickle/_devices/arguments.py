@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from graphpickle._devices.calls import OPERATOR_PREFIX, Call, Named, call_of_node, operator_behind, overloads_behind
-from graphpickle._devices.moves import Moves
+from graphpickle._devices.moves import UNNUMBERED, Moves
 from graphpickle._devices.presence import kind_of
 from graphpickle._format.validate_values import DEVICE
 from graphpickle._torch import device_operators
@@ -20,7 +20,7 @@ _LEGACY_DTYPES = {
     "Float": torch.float32, "Half": torch.float16, "Int": torch.int32, "Long": torch.int64, "Short": torch.int16,
 }  # fmt: skip
 # Where a device may stand in the functions that have no schema to say so.
-_POSITIONS = {"torch.Tensor.to": 1, "torch.device": 0, "torch.as_tensor": 2}
+_POSITIONS = {"torch.Tensor.to": 1, "torch.device": 0}
 _CONVERTERS = ("torch.as_tensor", "torch.asarray")
 
 
@@ -81,7 +81,7 @@ def uses_default_device(call: Call) -> bool:
     if call.kwargs.get("device") is not None or call.kwargs.get("out") is not None:
         return False
     if call.name in _CONVERTERS:  # a tensor stays where it is
-        return len(call.args) < 3 and isinstance(call.argument(0, "data"), tuple | list | int | float)
+        return isinstance(call.argument(0, "data"), tuple | list | int | float)
     if operator_behind(call.name) == "aten.normal":  # its other overloads take tensors, and no device
         return call.argument(2, "size") is not None
     return call.name == "torch.tensor" or any(
@@ -105,13 +105,16 @@ def move_arguments(node: fx.Node, moves: Moves, accelerator: str) -> None:
     if moves.crosses("cpu") and uses_default_device(call):
         is_operator = call.name.startswith(OPERATOR_PREFIX)
         node.update_kwarg("device", torch.device(moves("cpu")) if is_operator else moves("cpu"))
-    if call.kwargs.get("pin_memory") is True and unpins(moves):
-        node.update_kwarg("pin_memory", False)
+    # Only host memory can be pinned, and only for an accelerator.
+    if pins_memory(call) and any(old == "cpu" or new in UNNUMBERED for old, new in moves.crossings):
+        if call.method == "pin_memory":
+            call_to(node, copy=True)
+        else:
+            node.update_kwarg("pin_memory", False)
 
 
-def unpins(moves: Moves) -> bool:
-    """Only host memory can be pinned, and only for an accelerator."""
-    return any(old == "cpu" or new in ("cpu", "meta") for old, new in moves.crossings)
+def pins_memory(call: Call) -> bool:
+    return call.method == "pin_memory" or call.kwargs.get("pin_memory") is True
 
 
 def set_argument(node: fx.Node, key: int | str, value: Any) -> None:

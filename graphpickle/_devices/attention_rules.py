@@ -6,6 +6,7 @@ import torch
 
 from graphpickle._devices.building import (
     LaidOut,
+    StandIn,
     Value,
     aten,
     cast_like,
@@ -14,7 +15,6 @@ from graphpickle._devices.building import (
     same_size,
     saved,
     size,
-    stand_in,
     widened,
 )
 from graphpickle._devices.rules import ANY_ACCELERATOR, built_in
@@ -142,7 +142,7 @@ class Attention(NamedTuple):
         return *(in_order(tensor, _BY_POSITION) for tensor in tensors), mask
 
     def _efficient_backward(self, grad: Value, result: Value, lse: Value, wants_scores: bool) -> tuple[Value, ...]:
-        seed = self.seed()  # read only with dropout
+        seed = self.seed().made()  # read only with dropout
         grads = private("_scaled_dot_product_efficient_attention_backward")(
             in_order(grad, _BY_POSITION),
             *self._efficient_inputs(),
@@ -164,16 +164,16 @@ class Attention(NamedTuple):
         return (
             self.padded(lse)
             if computed
-            else stand_in(self.query, [size(self.query, 0), size(self.query, 1), 0], torch.float32)
+            else StandIn(self.query, [size(self.query, 0), size(self.query, 1), 0], torch.float32)
         )
 
     def seed(self) -> Value:
-        return stand_in(self.query, (), torch.int64)
+        return StandIn(self.query, (), torch.int64)
 
     def nine_results(self, result: Value, lse: Value) -> tuple[Any, ...]:
         """What follows the log-sum-exp describes batches of varying length and dropout, for the backward kernel."""
         lengths = (aten.sym_size.int(tensor, 2) for tensor in (self.query, self.key))
-        return LaidOut(result, self._model()), lse, None, None, *lengths, self.seed(), self.seed(), stand_in(self.query)
+        return LaidOut(result, self._model()), lse, None, None, *lengths, self.seed(), self.seed(), StandIn(self.query)
 
     def _model(self) -> Value:
         """What the result is laid out like."""
@@ -307,7 +307,7 @@ def _inner_flash(*args: Value, scale: Any, **_: Any) -> Any:
     *tensors, _cum_q, _cum_k, _max_q, _max_k, dropout, causal, _debug = args
     attention = Attention(*_heads_first(*tensors), None, _BOTTOM_RIGHT * causal, scale, dropout)  # type: ignore[call-arg]
     result, lse = attention.forward()
-    return LaidOut(*_heads_first(result), tensors[0]), lse, attention.seed(), attention.seed(), stand_in(result)  # type: ignore[call-arg]
+    return LaidOut(*_heads_first(result), tensors[0]), lse, attention.seed(), attention.seed(), StandIn(result)  # type: ignore[call-arg]
 
 
 @built_in("cuda", "_flash_attention_backward", objection=_objection(dropout_p=10, lengths=6))

@@ -8,6 +8,7 @@ from torch import fx
 from graphpickle._devices.arguments import is_device_text, set_argument
 from graphpickle._devices.calls import Call, call_of_node
 from graphpickle._devices.moves import Moves
+from graphpickle._devices.presence import require_known
 
 _ENTER, _EXIT = "torch.amp.autocast_mode._enter_autocast", "torch.amp.autocast_mode._exit_autocast"
 _SWITCH, _SET_DTYPE = "torch.set_autocast_enabled", "torch.set_autocast_dtype"
@@ -54,6 +55,7 @@ def autocast_problem(call: Call, moves: Moves, kinds_turned_on: set[str]) -> str
 
 
 def _has_autocast(kind: str) -> bool:
+    require_known(kind)
     return torch.amp.is_autocast_available(kind)
 
 

@@ -35,6 +35,19 @@ class LaidOut(NamedTuple):
     like: Value | tuple[int, ...]  # a tensor of the same shape, or the dimensions, outermost in memory first
 
 
+class StandIn(NamedTuple):
+    """Zeros, for a result that only the original backend's own kernels would read. A saved shape and dtype win."""
+
+    near: Value  # a tensor on the right device
+    shape: Sequence[Value] = (0,)
+    dtype: torch.dtype | None = None
+
+    def made(self, example: Any = None) -> Value:
+        if isinstance(example, Example) and min(example.shape, default=0) >= 0:
+            return aten.new_zeros.default(self.near, list(example.shape), dtype=getattr(torch, example.dtype))
+        return aten.new_zeros.default(self.near, list(self.shape), dtype=self.dtype)
+
+
 def private(name: str) -> Any:
     """An ATen operator that has no public name."""
     return find_operator(f"aten.{name}" if "." in name else f"aten.{name}.default")
@@ -64,19 +77,19 @@ def cast(tensor: Value, dtype: torch.dtype) -> Value:
 
 def widened(tensor: Value) -> Value:
     """In the precision that kernels accumulate in: float32, or float64 for float64."""
-    example = saved(tensor)
-    if example is None:
+    if saved(tensor) is None:  # type promotion does it, whatever the dtype turns out to be
         return aten.mul.Tensor(tensor, aten.new_ones.default(tensor, [1], dtype=torch.float32))
-    return tensor if example.dtype in ("float32", "float64") else cast(tensor, torch.float32)
+    return tensor if _is_wide(tensor) else cast(tensor, torch.float32)
 
 
 def cast_like(tensor: Value, model: Value) -> Value:
-    return aten.type_as.default(tensor, model)
+    """Undoes `widened`."""
+    return tensor if _is_wide(model) else aten.type_as.default(tensor, model)
 
 
-def stand_in(near: Value, shape: Sequence[int] = (0,), dtype: torch.dtype | None = None) -> Value:
-    """For a result that only the original backend's own kernels would read."""
-    return aten.new_zeros.default(near, list(shape), dtype=dtype)
+def _is_wide(tensor: Value) -> bool:
+    example = saved(tensor)
+    return example is not None and example.dtype in ("float32", "float64")
 
 
 def in_order(tensor: Value, order: Sequence[int]) -> Value:

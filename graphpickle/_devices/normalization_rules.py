@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from graphpickle._devices.building import Value, aten, cast, cast_like, private, saved, stand_in, widened
+from graphpickle._devices.building import StandIn, Value, aten, cast, cast_like, private, saved, widened
 from graphpickle._devices.rules import ANY_ACCELERATOR, built_in
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -14,13 +14,13 @@ _HALVES = (torch.float16, torch.bfloat16)
 def _miopen_batch_norm(*args: Value) -> Any:
     _, weight, *_, training, _, _ = args
     results = aten.native_batch_norm.default(*args)
-    statistics = (results[1], results[2]) if training else (stand_in(weight), stand_in(weight))
+    statistics = (results[1], results[2]) if training else (StandIn(weight), StandIn(weight))
     return results[0], *statistics
 
 
 @built_in("cuda", "cudnn_batch_norm")
 def _cudnn_batch_norm(*args: Value) -> Any:
-    return *_miopen_batch_norm(*args), stand_in(args[0], dtype=torch.uint8)
+    return *_miopen_batch_norm(*args), StandIn(args[0], dtype=torch.uint8)
 
 
 @built_in("cuda", "cudnn_batch_norm_backward", "miopen_batch_norm_backward")

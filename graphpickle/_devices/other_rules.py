@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from graphpickle._devices.building import Value, aten, cast, cast_like, private, total
+from graphpickle._devices.building import Value, aten, cast, cast_like, private, total, widened
 from graphpickle._devices.rules import built_in
 
 _CUDNN_SAMPLING = (0, 0, True)  # bilinear, zeros outside, corners aligned: all that cuDNN does
@@ -12,12 +12,13 @@ _CUDNN_SAMPLING = (0, 0, True)  # bilinear, zeros outside, corners aligned: all 
 
 @built_in("cuda", "cudnn_grid_sampler")
 def _grid_sample(x: Value, grid: Value) -> Value:
-    return aten.grid_sampler_2d.default(x, grid, *_CUDNN_SAMPLING)
+    return cast_like(aten.grid_sampler_2d.default(widened(x), widened(grid), *_CUDNN_SAMPLING), x)
 
 
 @built_in("cuda", "cudnn_grid_sampler_backward")
 def _grid_sample_backward(x: Value, grid: Value, grad: Value) -> Value:
-    return aten.grid_sampler_2d_backward.default(grad, x, grid, *_CUDNN_SAMPLING, [True, True])
+    grads = aten.grid_sampler_2d_backward.default(*map(widened, (grad, x, grid)), *_CUDNN_SAMPLING, [True, True])
+    return cast_like(grads[0], x), cast_like(grads[1], grid)
 
 
 @built_in("cuda", "cudnn_affine_grid_generator")
@@ -89,7 +90,7 @@ def _product_in(a: Value, b: Value, dtype: torch.dtype) -> Value:
 @built_in("cuda", "addmm.dtype", "baddbmm.dtype")
 def _sum_of_product_in(bias: Value, a: Value, b: Value, dtype: torch.dtype, *, beta: Any, alpha: Any) -> Value:
     product = aten.mul.Tensor(_product_in(a, b, dtype), alpha)
-    return total(product, aten.mul.Tensor(cast_like(bias, product), beta) if beta != 0 else None)
+    return total(product, aten.mul.Tensor(cast(bias, dtype), beta) if beta != 0 else None)
 
 
 @built_in(None, "_pin_memory", "pin_memory")

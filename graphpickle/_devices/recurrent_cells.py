@@ -1,4 +1,4 @@
-"""One step of each recurrent layer, and its gradients. Workspaces are laid out as the fused CUDA cells lay theirs out."""
+"""One step of each recurrent layer, and its gradients. Workspaces are laid out as in the fused CUDA cells."""
 
 from typing import Any
 

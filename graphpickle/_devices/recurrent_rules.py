@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from graphpickle._devices import recurrent_cells as cells
-from graphpickle._devices.building import LaidOut, Value, aten, cast_like, saved, size, stand_in, total, widened
+from graphpickle._devices.building import LaidOut, StandIn, Value, aten, cast_like, saved, size, total, widened
 from graphpickle._devices.recurrent_layers import GRU, LSTM, RELU, TANH, Sweep, Weights
 from graphpickle._devices.rules import built_in
 from graphpickle.errors import DeviceError
@@ -175,7 +175,7 @@ def _cudnn_network(x: Value, weights: Any, hidden: Value, cell: Value, settings:
 
 def _flattened(weights: Any, *_: Any) -> Value:
     """cuDNN's one buffer of all weights. No translation reads it."""
-    return stand_in(weights[0])
+    return StandIn(weights[0])
 
 
 built_in("cuda", "_cudnn_rnn_flatten_weight")(_flattened)
@@ -185,9 +185,9 @@ built_in("cuda", "_cudnn_rnn_flatten_weight")(_flattened)
 def _cudnn_layers(x: Value, weights: Any, _: int, buffer: Value, hidden: Value, cell: Value, *settings: Any) -> Any:
     network = _cudnn_network(x, weights, hidden, cell, settings)
     outputs, hidden, cell = network.forward()
-    cell = stand_in(x) if cell is None else cell
+    cell = StandIn(x) if cell is None else cell
     buffer = _flattened(weights) if buffer is None else buffer
-    return network.laid_out(outputs), hidden, cell, stand_in(x, dtype=torch.uint8), buffer
+    return network.laid_out(outputs), hidden, cell, StandIn(x, dtype=torch.uint8), buffer
 
 
 def _has_dropout(*args: Any) -> str | None:
@@ -224,7 +224,7 @@ def _onednn_layer(x: Value, *args: Any) -> Any:
     reverse, _, mode, _, _, has_biases = args[6:12]
     outputs, hidden, cell = _onednn_network(x, args[:6], has_biases, mode, reverse).forward()
     states = map(aten.reshape_as.default, (hidden, cell), args[4:6])
-    return LaidOut(outputs, (0, 1, 2)), *states, stand_in(x, dtype=torch.uint8)
+    return LaidOut(outputs, (0, 1, 2)), *states, StandIn(x, dtype=torch.uint8)
 
 
 @built_in("cpu", "mkldnn_rnn_layer_backward")
@@ -232,5 +232,5 @@ def _onednn_layer_backward(x: Value, *args: Any) -> Any:
     outputs_grad, hidden_grad, cell_grad, reverse, mode, _, _, has_biases = args[9:17]
     network = _onednn_network(x, args[:6], has_biases, mode, reverse)
     x_grad, hidden, cell, weights = network.backward(outputs_grad, _one_row(hidden_grad), _one_row(cell_grad))
-    biases = weights[2:] or [stand_in(x, [size(args[0], 0)]) for _ in range(2)]
+    biases = weights[2:] or [StandIn(x, [size(args[0], 0)]) for _ in range(2)]
     return x_grad, *weights[:2], *biases, *map(aten.reshape_as.default, (hidden, cell), args[4:6])

@@ -116,9 +116,15 @@ class Refusals:
         for tag, *operands in tables.structure_values():
             if tag == "generator" and moves.crosses(tables.items(operands[0])[0]):
                 yield "a torch.Generator: its state means nothing to another type of device"
+            elif self._fake:  # Nothing below holds data then, so nothing can be misread.
+                continue
+            elif tag == "sparse" and (
+                lacking := [new for _, new in moves.crossings if not device_operators.has_sparse(new)]
+            ):
+                yield f"a sparse tensor: {min(lacking)} has no sparse kernels"
             elif tag == "script_object" and "quantized" in str(operands[0]) and moves.crosses("cpu"):
                 yield f"a {operands[0]}: its weights are packed for the CPU"
-            elif tag in _HOST_ONLY_VALUES and moves.crosses("cpu") and not self._fake:
+            elif tag in _HOST_ONLY_VALUES and moves.crosses("cpu"):
                 yield f"{_HOST_ONLY_VALUES[tag]}: its kernels are the CPU's"
 
 

@@ -73,7 +73,7 @@ class Relocation:
         return {index for index, call in enumerate(self._calls) if call.name and holds(call)}
 
     def _has_device_argument(self, call: Call) -> bool:
-        if arguments.named_devices(call, self._accelerator) or call.kwargs.get("pin_memory") is True:
+        if arguments.named_devices(call, self._accelerator) or arguments.pins_memory(call):
             return True
         return self._moves.crosses("cpu") and arguments.uses_default_device(call)
 

@@ -56,7 +56,7 @@ def _check_devices(tables: rows.Tables, *, fake: bool, moved: bool) -> None:
 
 
 def _drop_gradients(tables: rows.Tables, devices: set[str]) -> None:
-    """torch aborts the process when an operator meets a fake tensor that requires grad on a device it was not built for."""
+    """On these devices, torch aborts the process when an operator meets a fake tensor that requires grad."""
     plain: dict[int, int] = {}
     for tensor, layout in enumerate(tables.tensor_layouts if devices else ()):
         flags = tables.layouts[layout].flags
@@ -71,7 +71,7 @@ def _drop_gradients(tables: rows.Tables, devices: set[str]) -> None:
     if plain:
         warnings.warn(
             f"the fake tensors on {', '.join(sorted(devices))} are loaded with requires_grad=False: "
-            "this torch was not built for that device, and its autograd would abort the process.",
+            "autograd would abort the process, since this torch has no support for that device here.",
             GraphPickleWarning,
             stacklevel=6,
         )

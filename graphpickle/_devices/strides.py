@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from graphpickle._devices.building import LaidOut, Value, aten, in_order
+from graphpickle._devices.building import LaidOut, StandIn, Value, aten, in_order
 from graphpickle._devices.calls import call_of_node, operator_behind
 from graphpickle._devices.examples import Example, flattened
 from graphpickle._format.validate_tensors import elements_reached
@@ -21,7 +21,9 @@ _NEEDS_STRIDES = ("view", "_unsafe_view", "as_strided", "_reshape_alias", "strid
 _FORGETS_STRIDES = frozenset(("contiguous", "linear", "matmul", "mm", "bmm", "addmm"))
 
 
-def with_saved_strides(result: Value | LaidOut, example: Any) -> Value:
+def with_saved_strides(result: Value | LaidOut | StandIn, example: Any) -> Value:
+    if isinstance(result, StandIn):
+        return result.made(example)
     value, like = result if isinstance(result, LaidOut) else (result, None)
     if not isinstance(value, fx.Proxy):
         return value

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphpickle._devices.building import Builder, LaidOut, aten
-from graphpickle._devices.examples import EXAMPLE_KEYS, Example
+from graphpickle._devices.building import Builder, LaidOut, StandIn, aten
+from graphpickle._devices.examples import EXAMPLE_KEYS
 from graphpickle._devices.strides import with_saved_strides
 from graphpickle._torch import device_examples, device_operators
 
@@ -92,7 +92,7 @@ class Translation:
 
 
 def _is_sequence(result: Any) -> bool:
-    return isinstance(result, tuple | list) and not isinstance(result, LaidOut | Example)
+    return isinstance(result, tuple | list) and not isinstance(result, LaidOut | StandIn)
 
 
 def _index_taken(user: fx.Node, node: fx.Node) -> int | None:

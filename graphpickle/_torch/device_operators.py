@@ -73,3 +73,13 @@ def runs_on(operator: OpOverload, device_type: str) -> bool | None:
     if any(map(has, keys)):
         return True
     return None if device_type == "cuda" and not torch.backends.cuda.is_built() else False
+
+
+def has_sparse(device_type: str) -> bool:
+    if device_type in ("cpu", "cuda", "meta"):
+        return True
+    try:
+        key = "Sparse" + torch._C._dispatch_key_for_device(device_type)
+        return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_sparse_coo_tensor_with_dims_and_tensors", key)
+    except RuntimeError:
+        return False

@@ -101,7 +101,8 @@ class SelfAttention(nn.Module):
     def forward(self, x):
         heads = (self.inner(x) + torch.arange(16) / 16).unflatten(2, (2, 8)).transpose(1, 2)
         attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
-        return self.outer(attended.transpose(1, 2).contiguous().view(x.shape)) * self.row + self.table[0]
+        mixed = self.outer(attended.transpose(1, 2).contiguous().view(x.shape))
+        return (mixed.unsqueeze(2) * self.table).sum(2) + self.row
 
 
 def assert_keeps_node_kinds(device):

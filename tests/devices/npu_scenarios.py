@@ -1,5 +1,6 @@
 """Real data on the emulated NPU. test_processes.py runs each function here, in a process that has installed it."""
 
+import pytest
 import torch
 from torch import fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -116,12 +117,17 @@ def weights_of_every_size_and_from_a_state_dict():
 
 
 @scenario
-def an_index_that_is_absent():
+def fake_cuda_beside_the_npu():
+    """Without a GPU, torch aborts here unless its CUDA device guard has been replaced."""
+    gm, inputs = moved(via_dynamo(SelfAttention(), torch.randn(2, 5, 16)), "cuda", fake=True)
+    assert example_devices(gm) == {str(tensor.device) for tensor in inputs} == {"cuda:0"}
+
+
+@scenario
+def what_the_npu_lacks():
     graphpickle.register_fake_npu()  # which leaves a real one alone
-    try:
+    with pytest.raises(DeviceError, match="npu:1"):
         moved(torch.ones(1), "npu:1")
-    except DeviceError as error:
-        assert "npu:1" in str(error)
-    else:
-        raise AssertionError("loaded onto a device that is not there")
+    with pytest.raises(DeviceError, match="npu has no sparse kernels"):
+        moved(torch.eye(2).to_sparse(), "npu")
     assert moved(torch.ones(1), 0).device == torch.device("npu:0")

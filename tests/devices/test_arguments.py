@@ -22,7 +22,7 @@ from tests.devices.graphs import (
     targets,
 )
 from tests.inputs.cuda_graphs import recorded
-from tests.inputs.hard_graphs import via_dynamo
+from tests.inputs.hard_graphs import CASES, via_dynamo
 from tests.support.devices import EVERY_DEVICE
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ ON_CUDA = {
     "factory": lambda x: x * torch.ones(x.shape, device="cuda"),
     "factory_with_index": lambda x: x * x.new_ones(3, device=0),
     "constructor": lambda x: x.to(call(x, torch.device, "cuda", 0)),
-    "converter": lambda x: call(x, torch.as_tensor, x, None, "cuda"),
+    "converter": lambda x: call(x, torch.as_tensor, x, device="cuda"),
     "operator_position": lambda x: aten.to.device(x, "cuda", torch.float32),
     "assertion": lambda x: (aten._assert_tensor_metadata.default(x, device=torch.device("cuda:0")), x)[1],
     "pinned": lambda x: (x.cpu().pin_memory() * torch.ones(x.shape, pin_memory=True)).cuda(),
@@ -148,8 +148,8 @@ def test_a_program_goes_to_cuda_and_comes_back(lowered):
     assert not any("cpu" in module.code for module in on_cuda.graph_module.modules())
     back = moved(on_cuda.graph_module, "cpu")
     weights = [program.state_dict[spec.target] for spec in program.graph_signature.input_specs[:-1]]
-    for x in (x, -torch.rand(2, 7, 16)):
-        assert_matches(back(*weights, x), model(x))
+    for given in (x, -x, torch.randn(2, 7, 16)):
+        assert_matches(back(*weights, given), model(given))
 
 
 def test_a_program_whose_output_is_translated_keeps_its_signature():
@@ -178,6 +178,15 @@ def test_every_front_end_runs_on_meta(name):
     (output,) = tree_leaves(gm(*inputs))
     assert output.is_meta and output.shape == (2, 5, 16)
     assert example_devices(gm) <= {"meta"}
+
+
+@pytest.mark.filterwarnings("ignore:the fake tensors on cuda")
+@pytest.mark.parametrize("name", CASES)
+def test_every_hard_graph_loads_onto_a_fake_gpu(name):
+    payload = graphpickle.dumps(CASES[name]())
+    gm, inputs = graphpickle.loads(payload, device="cuda:1", fake=True, trusted=graphpickle.untrusted_names(payload))
+    tensors = [value for value in (*gm.parameters(), *gm.buffers(), *tree_leaves(inputs)) if torch.is_tensor(value)]
+    assert {str(tensor.device) for tensor in tensors} | example_devices(gm) == {"cuda:1"}
 
 
 def test_tied_weights_and_views_stay_shared():
@@ -244,7 +253,7 @@ def test_autocast_that_would_change_its_meaning_is_refused():
     assert moved(idle, {"cuda": "cpu", "cpu": "cpu"})(x).dtype == torch.bfloat16
     with pytest.raises(DeviceError, match="meta has no autocast"):
         moved(by_hand(region("cuda"), x), "meta")
-    with pytest.raises(DeviceError, match="cannot cast to torch.float32"):
+    with pytest.raises(DeviceError, match=r"cannot cast to torch\.float32"):
         moved(by_hand(region("cuda", torch.float32), x), "cpu")
 
 

@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import graphpickle
 from graphpickle import DeviceError, UsageError
+from graphpickle._format import packing
 from tests.devices.graphs import fake_like, moved, targets
 from tests.support.devices import has_device
 
@@ -48,7 +49,7 @@ def test_a_device_without_an_index_is_the_first():
 
 @pytest.mark.parametrize("device", ["gpu", "", "cuda0", "mkldnn", {"cpu": "tpu"}, {"gpu": "cpu"}])
 def test_an_unknown_name_lists_the_known_ones(device):
-    with pytest.raises(DeviceError, match="known ones are cpu, cuda, .*meta, mps, .*npu"):
+    with pytest.raises(DeviceError, match=r"known ones are cpu, cuda, .*meta, mps, .*npu"):
         moved(torch.ones(1), device)
 
 
@@ -75,6 +76,20 @@ def test_an_unregistered_npu_names_the_call_that_registers_one():
     with pytest.raises(DeviceError, match="register_fake_npu"):
         moved(torch.ones(1), "npu", fake=True)
     assert not hasattr(torch, "npu")
+
+
+def test_data_that_was_saved_on_a_gpu_loads_without_one(monkeypatch):
+    def pack_as_if_on_a_gpu(tables):
+        tables.storage_kinds[:] = [kind._replace(device="cuda:99") for kind in tables.storage_kinds]
+        return pack(tables)
+
+    pack, saved = packing.pack_structure, [torch.randn(400, 400), torch.arange(3)]
+    monkeypatch.setattr(packing, "pack_structure", pack_as_if_on_a_gpu)
+    payload = graphpickle.dumps(saved)
+    with pytest.raises(DeviceError, match=r'cuda:99.*device="cpu".*fake=True'):
+        graphpickle.loads(payload)
+    assert all(map(torch.equal, graphpickle.loads(payload, device="cpu"), saved))
+    assert graphpickle.loads(payload, fake=True)[0].device == torch.device("cuda:99")
 
 
 def test_a_graph_that_names_an_npu_loads_on_the_cpu_without_one():

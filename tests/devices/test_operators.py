@@ -135,6 +135,32 @@ def test_batch_norm_updates_its_statistics_even_if_its_result_is_unused():
     assert_matches(actual, expected)
 
 
+def test_the_backward_of_batch_norm_in_evaluation():
+    def joint(x, weight, mean, variance):
+        out = aten.cudnn_batch_norm.default(x, weight, mean, mean, variance, False, 0.1, 1e-5)
+        statistics = mean, variance, out[1], out[2]
+        grads = aten.native_batch_norm_backward.default(out[0].cos(), x, weight, *statistics, False, 1e-5, [True] * 3)
+        return out[0], grads[0], grads[1]
+
+    x, weight, mean = randoms((4, 3, 2, 2), 3, 3)
+    inputs = x.half(), weight, mean, mean.exp()
+    expected = with_gradients(lambda x, weight: F.batch_norm(x, *inputs[2:], weight, mean))(*inputs[:2])
+    assert_matches(moved(by_hand(joint, *inputs), "cpu")(*inputs), expected, 3e-2)
+
+
+def test_a_forward_graph_returns_what_its_backward_graph_was_traced_for():
+    x = randoms((1, 2, 4, 8), dtype=torch.float16)[0]
+    gm = faked_on_cuda(lambda x: aten._scaled_dot_product_flash_attention.default(x, x, x)[6:8], x)
+    expected = [(node.meta["val"].shape, node.meta["val"].dtype) for node in gm.graph.output_node().args[0]]
+    assert [(output.shape, output.dtype) for output in moved(gm, "cpu")(x)] == expected
+
+
+def test_lengths_stay_on_the_host():
+    gm = by_hand(lambda x, lengths: aten._pack_padded_sequence.default(x, lengths, False), *randoms(1, 1), device=None)
+    (pack,) = moved(gm, "cuda").graph.find_nodes(op="call_function", target=aten._pack_padded_sequence.default)
+    assert pack.args[1].kwargs == {"device": torch.device("cpu")}
+
+
 def test_channels_last_survives_for_a_later_view():
     def normalize(x, weight):
         result = aten.cudnn_batch_norm.default(x, weight, weight, None, None, True, 0.1, 1e-5)[0]
@@ -255,6 +281,12 @@ def test_a_dtype_that_the_device_lacks_is_refused(trace):
 def test_what_belongs_to_the_cpu_is_refused(make, problem):
     with pytest.raises(DeviceError, match=problem):
         moved(make(), "meta")
+
+
+def test_the_nodes_that_rules_add_count_against_the_limit():
+    gm = by_hand(rms_norm, *CASES["rms_norm"][2])
+    with pytest.raises(graphpickle.LimitError, match="max_nodes"):
+        moved(gm, "cpu", limits={"max_nodes": len(gm.graph.nodes) + 5})
 
 
 def test_meta_tensors_are_not_given_made_up_data():
