@@ -89,10 +89,21 @@ def allocate(nbytes: int, first: View, device: torch.device) -> torch.Tensor:
             return torch.empty_strided(*first.geometry[:2], dtype=first.dtype, device=device)
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     except (RuntimeError, AssertionError) as error:
-        raise DeviceError(
-            f"cannot allocate {nbytes:,} bytes on {device} ({str(error).splitlines()[0]}). "
-            'Pass another device, such as device="cpu", or fake=True.'
-        ) from error
+        raise _no_room(nbytes, device, error) from error
+
+
+def _moved(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    try:
+        return host.to(device)
+    except RuntimeError as error:
+        raise _no_room(host.nbytes, device, error) from error
+
+
+def _no_room(nbytes: int, device: torch.device, error: Exception) -> DeviceError:
+    return DeviceError(
+        f"cannot allocate {nbytes:,} bytes on {device} ({str(error).splitlines()[0]}). "
+        'Pass another device, such as device="cpu", or fake=True.'
+    )
 
 
 class StorageLoader:
@@ -193,7 +204,7 @@ class StorageLoader:
                 self._memories[storage] = torch.empty(self._kinds[storage].nbytes, dtype=torch.uint8)
             self._run(self._read_to_host, pairs, thread_count())
             for storage in moved:
-                self._memories[storage] = self._memory(storage).to(self._devices[self._kinds[storage].device])
+                self._memories[storage] = _moved(self._memory(storage), self._devices[self._kinds[storage].device])
 
     def _upload_all(self, located: list[Located]) -> None:
         # The allocator may hand out memory that work queued on the current stream still uses.
