@@ -45,7 +45,8 @@ def _spelled(call: Call, accelerator: str) -> Iterator[tuple[int | str, str]]:
     keys = set() if call.name.startswith(OPERATOR_PREFIX) else {"device", _POSITIONS.get(call.name)}
     for overload in overloads_behind(call.name):
         keys.update(key for pair in device_operators.parameters_of_type(overload, "Device") for key in pair)
-    for key, value in (*enumerate(call.args), *call.kwargs.items()):
+    given: list[tuple[int | str, Any]] = [*enumerate(call.args), *call.kwargs.items()]
+    for key, value in given:
         if key in keys and is_device_text(value):
             index = call.argument(1, "index") if call.name == "torch.device" else None
             yield key, f"{value}:{index}" if type(index) is int else value

@@ -55,7 +55,8 @@ def private(name: str) -> Any:
 
 def saved(tensor: Value) -> Example | None:
     """What the payload recorded of an argument of the rule."""
-    example = tensor.tracer.examples.get(tensor.node) if isinstance(tensor, fx.Proxy) else None
+    builder = getattr(tensor, "tracer", None)
+    example = builder.examples.get(tensor.node) if isinstance(builder, Builder) else None
     return example if isinstance(example, Example) else None
 
 

@@ -28,7 +28,8 @@ class Translation:
     def apply(self, translate: Callable[..., Any], schema: Any | None) -> int:
         """Returns how many nodes the rule made. It gets its arguments as `schema` orders them, or else as they are."""
         node, builder = self._node, self._builder
-        args, kwargs = fx.map_arg((node.args, node.kwargs), builder.proxy)
+        proxies: Any = fx.map_arg((node.args, node.kwargs), builder.proxy)  # type: ignore[arg-type]
+        args, kwargs = proxies
         if schema is not None:
             args, kwargs = device_operators.bind(schema, args, kwargs)
         with node.graph.inserting_before(node):
@@ -42,7 +43,8 @@ class Translation:
     def _unpacked(self, result: Any, schema: Any | None) -> Any:
         example = self._examples.get(self._node)
         count = len(example) if type(example) is tuple else device_operators.result_count(schema) if schema else 1
-        return [result[index] for index in range(count)] if count > 1 and isinstance(result, fx.Proxy) else result
+        is_packed = count > 1 and isinstance(result, fx.Proxy)
+        return [result[index] for index in range(count)] if is_packed else result
 
     def _replace(self, old: fx.Node, result: Any) -> None:
         if _is_sequence(result):
@@ -111,7 +113,7 @@ def _add_example(node: fx.Node, key: str) -> None:
         return
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda used: used.meta[key])
     if node.target is operator.getitem and isinstance(args[0], tuple | list):
-        node.meta[key] = args[0][args[1]]
+        node.meta[key] = operator.getitem(*args)  # type: ignore[call-overload]
         return
     function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     try:

@@ -83,3 +83,12 @@ def has_sparse(device_type: str) -> bool:
         return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_sparse_coo_tensor_with_dims_and_tensors", key)
     except RuntimeError:
         return False
+
+
+def is_autocast_on(operator: OpOverload, device_type: str) -> bool:
+    """Whether this backend's autocast casts the operator's inputs."""
+    try:
+        key = "Autocast" + torch._C._dispatch_key_for_device(device_type)
+        return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    except RuntimeError:
+        return False

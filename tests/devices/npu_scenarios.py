@@ -15,6 +15,7 @@ from tests.devices.graphs import (
     moved,
     with_gradients,
 )
+from tests.devices.test_arguments import FRONT_ENDS, Normalizing
 from tests.inputs.cuda_graphs import recorded
 from tests.inputs.hard_graphs import via_dynamo
 
@@ -114,6 +115,13 @@ def weights_of_every_size_and_from_a_state_dict():
         assert all(
             tensor.device.type == "npu" and torch.equal(tensor.cpu(), expected[key]) for key, tensor in loaded.items()
         )
+
+
+@scenario
+def autocast_keeps_its_dtypes_though_the_emulator_casts_nothing():
+    for name in ("dynamo", "export"):
+        x = torch.randn(3, 4)
+        assert_matches(moved(FRONT_ENDS[name](Normalizing(), x)[0], "npu")(x.to("npu")), Normalizing()(x))
 
 
 @scenario

@@ -1,5 +1,7 @@
 """Every place where a device hides, in the graphs of every front end."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -243,6 +245,36 @@ def test_autocast_of_a_front_end_goes_to_cuda_and_comes_back(name):
     on_cuda = moved(FRONT_ENDS[name](Casting(), x)[0], "cuda")
     assert "'cuda'" in on_cuda.code and "'cpu'" not in on_cuda.code and "bfloat16" in on_cuda.code
     assert_matches(moved(on_cuda, "cpu")(x), Casting()(x))
+
+
+class Normalizing(nn.Module):
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return F.linear(x, x).softmax(1), F.layer_norm(F.linear(x, x), [3]).float()
+
+
+@pytest.mark.parametrize("name", ["dynamo", "export"])
+def test_what_only_the_new_autocast_covers_is_cast_back(name):
+    x = torch.randn(3, 4)
+    on_cuda = moved(FRONT_ENDS[name](Normalizing(), x)[0], "cuda")
+    graphs = [module.graph for module in on_cuda.modules() if isinstance(module, fx.GraphModule)]
+    covered = [node for graph in graphs for node in graph.nodes if re.search("softmax|layer_norm", str(node.target))]
+    assert [(user.target, user.args[1]) for node in covered for user in node.users] == [
+        (aten.to.dtype, torch.bfloat16)
+    ] * 2
+    assert_matches(moved(on_cuda, "cpu")(x), Normalizing()(x))
+
+
+def test_what_only_the_saved_autocast_covered_keeps_its_dtype():
+    def normalize(x):
+        state = call(x, _enter_autocast, "cuda")
+        result = x.softmax(0)
+        result.node.meta["val"] = x.node.meta["val"].float()
+        call(x, _exit_autocast, state)
+        return result
+
+    x = torch.randn(5, dtype=torch.float16)
+    assert_matches(moved(by_hand(normalize, x), "cpu", meta=False)(x), x.float().softmax(0))
 
 
 def test_autocast_that_would_change_its_meaning_is_refused():

@@ -173,8 +173,14 @@ CPU_CASES = {
 }
 
 
-@pytest.mark.parametrize("tracing_mode", ["real", "symbolic"])
-@pytest.mark.parametrize("case", CPU_CASES)
+@pytest.mark.parametrize(
+    ("case", "tracing_mode"),
+    [
+        *((case, "real") for case in CPU_CASES),
+        ("masked", "symbolic"),
+        *(pytest.param(case, "symbolic", marks=pytest.mark.sweep) for case in ("causal", "grouped")),
+    ],
+)
 def test_cpu_attention_becomes_a_fused_cuda_kernel_and_comes_back(case, tracing_mode):
     sizes, attend = CPU_CASES[case]
     inputs = tensors(**sizes)[:4]
