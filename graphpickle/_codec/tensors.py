@@ -51,7 +51,8 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
     attributes = tensor.__dict__
     if kind == "dense":
         base = tensors.base_of(tensor) if fake else None
-        base_operand = None if base is None else encode_tensor(encoder, base)
+        # The parts of a sparse tensor are views of it, and it is described by them.
+        base_operand = None if base is None or base.layout != torch.strided else encode_tensor(encoder, base)
         if "_is_param" in attributes and tensors.is_parameter(tensor):
             flags |= rows.PARAMETER
         is_strided = type(base_operand) is int and base_operand < 0

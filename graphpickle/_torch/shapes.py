@@ -100,7 +100,7 @@ def relations(env: Any) -> Iterator[Fact]:
     for expression in sorted(env.divisible, key=sympy.default_sort_key):
         yield "divisible", None, expression
     for guard in env.guards:
-        yield "guard", bool(guard.size_oblivious), guard.expr
+        yield "guard", bool(getattr(guard, "size_oblivious", False)), guard.expr
     for symbol, assertions in env.deferred_runtime_asserts.items():
         for assertion in assertions:
             yield "assertion", str(assertion.msg), assertion.expr, sympy.true if symbol is None else symbol
@@ -136,7 +136,7 @@ def add_facts(env: Any, symbols: list[sympy.Symbol], facts: Iterable[Fact]) -> N
             case "divisible":
                 env.divisible.add(subject)
             case "guard":
-                env.guards.append(ShapeGuard(subject, _WHERE, note))
+                env.guards.append(ShapeGuard(*(subject, _WHERE, note)[: len(ShapeGuard._fields)]))
             case "axiom":
                 env.axioms[subject] = sympy.true if note else sympy.false
             case "assertion":

@@ -153,6 +153,8 @@ def test_unusual_tensors_load_fake(name):
     fake = gp.loads(gp.dumps(tensor), fake=True, trusted=TRUSTED)
     assert torch._subclasses.fake_tensor.is_fake(fake)
     assert (fake.dtype, fake.dim(), fake.size(0)) == (tensor.dtype, tensor.dim(), tensor.size(0))
+    if name != "jagged":
+        assert gp.loads(gp.dumps(fake), trusted=TRUSTED).layout == fake.layout
 
 
 def test_attributes_of_tensors_survive():

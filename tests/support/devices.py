@@ -15,3 +15,7 @@ def has_device(kind):
 
 
 EVERY_DEVICE = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("npu", marks=pytest.mark.npu)]
+
+if __name__ == "__main__":
+    found = (f"{kind.upper()} {'found' if has_device(kind) else 'absent'}" for kind in ("cpu", "cuda", "npu"))
+    print(f"torch {torch.__version__}: {', '.join(found)}")

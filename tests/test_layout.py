@@ -1,0 +1,73 @@
+"""The package's layers, and where private torch APIs may be used."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import graphpickle
+
+PACKAGE = Path(graphpickle.__file__).parent
+LAYERS = [
+    "_version",
+    "errors",
+    "options",
+    "_format",
+    "_torch",
+    "_targets",
+    "_codec",
+    "_devices",
+    "pickler",
+    "tools",
+    "cache",
+    "cli",
+]
+SOURCES = {
+    str(path.relative_to(PACKAGE)): path
+    for path in sorted(PACKAGE.rglob("*.py"))
+    if not path.stem.startswith("__") or path.parent != PACKAGE
+}
+
+
+def layer_of(source):
+    return source.removesuffix(".py").split("/")[0]
+
+
+def imports_of(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_module_imports_only_from_layers_above_it(source):
+    imported = list(imports_of(ast.parse(SOURCES[source].read_text())))
+    allowed = LAYERS[: LAYERS.index(layer_of(source)) + 1]
+    assert [
+        name for name in imported if name.startswith("graphpickle") and f"{name}.".split(".")[1] not in allowed
+    ] == []
+    if "_torch" not in allowed:
+        assert [name for name in imported if name.split(".")[0] in ("torch", "sympy")] == []
+
+
+@pytest.mark.parametrize("source", [source for source in SOURCES if layer_of(source) != "_torch"])
+def test_private_torch_apis_stay_in_one_folder(source):
+    tree = ast.parse(SOURCES[source].read_text())
+    assert [
+        name for name in imports_of(tree) if name.split(".")[0] == "torch" and any(map(is_private, name.split(".")))
+    ] == []
+    # Whose attribute it is cannot be told from the source, so no private one may be read, other than our own.
+    own = {
+        node.attr
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls")
+    }
+    read = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and is_private(node.attr)}
+    assert read - own - {"_replace", "_make", "_fields", "_asdict"} == set()

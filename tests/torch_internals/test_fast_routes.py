@@ -1,0 +1,61 @@
+"""Each use of a private API for speed gives what the plain route gives."""
+
+import pytest
+import torch
+from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+import graphpickle as gp
+from benchmarks import workloads
+from graphpickle._torch import fakes, nodes, tensors
+from tests.inputs.hard_graphs import CASES
+from tests.support.round_trips import TRUSTED
+
+BUILDERS = {**CASES, "llama": lambda: workloads.llama_dynamo(1)}
+
+
+def test_this_torch_takes_the_fast_routes():
+    assert nodes.direct_route_works() and fakes.stamping_works()
+
+
+def bookkeeping(graph):
+    return (
+        len(graph.nodes),
+        [
+            (node.name, [user.name for user in node.users], node.all_input_nodes.__repr__(), node._sort_key)
+            for node in graph.nodes
+        ],
+        {key: [node.name for node in group] for key, group in graph._find_nodes_lookup_table.table.items() if group},
+    )
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_both_routes_give_the_same_objects(name, monkeypatch):
+    payload = gp.dumps(BUILDERS[name]()[0])
+    fast = gp.loads(payload, trusted=TRUSTED)
+    monkeypatch.setattr(nodes, "direct_route_works", lambda: False)
+    monkeypatch.setattr(fakes, "stamping_works", lambda: False)
+    plain = gp.loads(payload, trusted=TRUSTED)
+    assert gp.differences(fast, plain) == []
+    assert bookkeeping(fast.graph) == bookkeeping(plain.graph)
+    lazily_generated = fast.code
+    assert plain.recompile().src == lazily_generated
+
+
+def test_memory_by_address_is_the_tensors():
+    tensor = torch.arange(9, dtype=torch.uint8)
+    assert tensors.host_memory(tensor.data_ptr(), 9) == tensor.numpy().tobytes()
+
+
+@pytest.mark.skipif(not hasattr(fake_tensor, "CppFakeTensorMode"), reason="this torch has no CppFakeTensorMode")
+@pytest.mark.parametrize("name", ["tied_weights", "symint_floor_division", "no_grad_region", "vmap_region"])
+def test_the_fake_mode_written_in_cpp(name):
+    gm, _ = CASES[name]()
+    mode = fake_tensor.CppFakeTensorMode(shape_env=ShapeEnv())
+    loaded = gp.loads(gp.dumps(gm), mode, fake=True)
+    values = [
+        *loaded.parameters(),
+        *(node.meta.get(key) for node in loaded.graph.nodes for key in ("val", "example_value")),
+    ]
+    assert {fake_tensor.maybe_get_fake_mode(value) for value in values if torch.is_tensor(value)} == {mode}
+    assert gp.differences(gp.loads(gp.dumps(loaded)), gp.loads(gp.dumps(gm), fake=True)) == []
