@@ -58,7 +58,7 @@ fast = cache.compile(model)
 if workload == "llama":
     with torch.no_grad():
         check(fast, model, x)
-        check(fast, model, x[:, :5].clone())
+        check(fast, model, torch.randint(64, (1, 5), device=device))
 else:
     gradients = [torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (fast, model)]
     torch.testing.assert_close(*gradients)
