@@ -43,9 +43,10 @@ class Options:
 class Limits:
     """The most that a payload may ask of a load."""
 
-    max_decompressed_bytes: int = 2 << 30
+    max_decompressed_bytes: int = 1 << 30
+    max_compression_ratio: int = 500
     max_nodes: int = 10_000_000
-    max_values: int = 100_000_000
+    max_values: int = 50_000_000
     max_depth: int = 100
     max_expression_size: int = 100_000
     max_exponent: int = 256

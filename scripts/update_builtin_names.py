@@ -73,7 +73,10 @@ def functions() -> Iterator[object]:
         yield from every_object(module, names)
     for name in allowed_tensor_members():
         if (
-            isinstance(method := getattr(torch.Tensor, name), types.FunctionType | types.MethodDescriptorType)
+            isinstance(
+                method := getattr(torch.Tensor, name),
+                types.FunctionType | types.MethodDescriptorType | types.WrapperDescriptorType,
+            )
             and name != "type"
         ):
             yield method
@@ -123,7 +126,7 @@ LISTED_FUNCTIONS = {
     "torch.fx.experimental.symbolic_shapes": """cast_symbool_to_symint_guardless guard_or_false guard_or_true sym_eq sym_and
         sym_or statically_known_true guard_size_oblivious expect_true constrain_range""",
     "torch.export._unlift": "_check_input_constraints_pre_hook",
-    "torch.utils.checkpoint": "noop_context_fn",
+    "torch.utils.checkpoint": "noop_context_fn create_selective_checkpoint_contexts",
     "torch._dynamo.create_parameter_op": "tracable_create_parameter",
     "torch._dynamo.utils": "tuple_iterator_len",
     "torch._dynamo.external_utils": "untyped_storage_size",
@@ -133,7 +136,7 @@ LISTED_FUNCTIONS = {
 HIGHER_ORDER = """
     associative_scan auto_functionalized auto_functionalized_v2 autograd_function_apply call_torchbind cond control_deps
     flat_apply flex_attention flex_attention_backward foreach_map graphsafe_run_with_rng_state hints_wrapper invoke_quant
-    invoke_quant_packed invoke_subgraph local_map_hop map_impl out_dtype print run_and_save_rng_state run_const_graph
+    invoke_quant_packed invoke_subgraph local_map_hop map_impl out_dtype print register_hook run_and_save_rng_state run_const_graph
     run_with_rng_state scan strict_mode switch tag_activation_checkpoint triton_kernel_wrapper_functional
     triton_kernel_wrapper_mutation while_loop while_loop_stack_output with_effects wrap wrap_activation_checkpoint
     wrap_with_autocast wrap_with_set_grad_enabled _export_tracepoint
@@ -153,6 +156,8 @@ def layers() -> Iterator[type]:
         if cls.__module__.startswith(LAYER_PACKAGES):
             yield cls
     yield torch.fx.GraphModule
+    yield from every_object("torch.export.unflatten", "UnflattenedModule InterpreterModule InterpreterModuleDispatcher")
+    yield from every_object("torch.fx.experimental.const_fold", "FoldedGraphModule")
     yield from every_object("torch.export._unlift", "_StatefulGraphModule")
     yield from every_object(
         "torch.ao.quantization.fx.graph_module", "FusedGraphModule ObservedGraphModule QuantizedGraphModule"
@@ -164,6 +169,7 @@ def records() -> Iterator[object]:
     for module in RECORD_MODULES:
         yield from (value for _, value in defined_in(module) if dataclasses.is_dataclass(value))
     yield types.SimpleNamespace
+    yield from every_object("torch.export.unflatten", "_IVals")
     yield from every_object("torch.export", "ModuleCallEntry ModuleCallSignature")
     yield from every_object("torch.utils._pytree", "SequenceKey MappingKey GetAttrKey ConstantNode")
     yield from every_object(
@@ -228,6 +234,7 @@ def allowed_tensor_members() -> Iterator[str]:
 
 def members() -> Iterator[str]:
     yield from allowed_tensor_members()
+    yield from ("__round__", "__trunc__", "__floor__", "__ceil__")
     for receiver in (
         list,
         dict,
@@ -270,7 +277,7 @@ def refused_members() -> Iterator[str]:
     yield from REFUSED_MEMBERS.split()
     for owner in (torch.fx.GraphModule, FakeTensor, torch.ops.aten.add.Tensor):
         yield from (name for name in dir(owner) if name[0] != "_")
-    yield from ["fake_mode", "node", "shape_env", "func", "gi_frame", "f_globals", "f_builtins"]
+    yield from ["fake_mode", "meta", "node", "shape_env", "func", "gi_frame", "f_globals", "f_builtins"]
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
 from graphpickle._format.tables import Operand
 from graphpickle.errors import DeviceError, InvalidPayloadError, MissingNameError, UnsupportedValueError
@@ -41,12 +41,10 @@ encodes(type(...))(lambda encoder, _: encoder.intern(("ellipsis",)))
 decodes("ellipsis")(lambda _: ...)
 
 encodes(complex)(lambda encoder, value: encoder.intern(("complex", *encoder.items((value.real, value.imag)))))
-decodes("complex")(
-    lambda _, real, imag: complex(expect(real, float, "a real part"), expect(imag, float, "an imaginary part"))
-)
+decodes("complex")(lambda _, real, imag: complex(real, imag))
 
 encodes(bytearray)(lambda encoder, value: encoder.shared(value, lambda: ("bytearray", encoder.value(bytes(value)))))
-decodes("bytearray")(lambda _, data: bytearray(expect(data, bytes, "a bytearray's content")))
+decodes("bytearray")(lambda _, data: bytearray(data))
 
 
 def torch_name(constant: object) -> str:
@@ -91,9 +89,9 @@ def _encode_generator(encoder: Encoder, generator: torch.Generator) -> Operand:
 
 @decodes("generator")
 def _decode_generator(_: Decoder, device: torch.device, state: bytes) -> torch.Generator:
-    content = torch.tensor(list(expect(state, bytes, "a generator's state")), dtype=torch.uint8)
+    content = torch.tensor(list(state), dtype=torch.uint8)
     try:
-        return torch.Generator(expect(device, torch.device, "a generator's device")).set_state(content)
+        return torch.Generator(device).set_state(content)
     except RuntimeError as error:
         raise DeviceError(
             f"a saved random generator cannot be restored on {device}. Load it where it was saved."
@@ -109,7 +107,7 @@ def _numpy_parts(value: Any) -> tuple[str, bytes]:
 def _numpy_values(dtype: str, data: bytes) -> Any:
     if not (type(dtype) is str and dtype[1:2] in _NUMPY_KINDS and dtype[2:].isdigit()):
         raise InvalidPayloadError(f"{dtype!r} is no numeric NumPy dtype")
-    return np.frombuffer(expect(data, bytes, "an array's content"), dtype)
+    return np.frombuffer(data, dtype)
 
 
 encodes_instances(np.generic)(

@@ -7,18 +7,30 @@ from typing import Any
 import torch
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._codec.references import bindable
 from graphpickle._format.tables import Operand
 from graphpickle._format.text import is_dunder
 from graphpickle._targets.names import stable_name
-from graphpickle._torch.tensors import is_torchs_attribute
+from graphpickle._torch.tensors import CUSTOM_REPR, is_torchs_attribute
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+_MAX_EQUAL_HASHES = 200
+
+
+def _spread(keys: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Numbers hash alike in every process, so keys could be chosen to make filling a table quadratic."""
+    if len(keys) > _MAX_EQUAL_HASHES and max(collections.Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES:
+        raise InvalidPayloadError("the keys of a dict or set have been chosen to collide")
+    return keys
 
 
 def as_pairs(flat: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
     if len(flat) % 2:
         raise ValueError("a key has no value")
+    if len(flat) > 2 * _MAX_EQUAL_HASHES:
+        _spread(flat[::2])
     return zip(flat[::2], flat[1::2])  # noqa: B905  (the keyword makes the call several times slower)
 
 
@@ -41,7 +53,8 @@ def _define(tag: str, kind: type, *, mutable: bool) -> None:
         encodes(kind)(lambda encoder, value: encoder.shared(value, lambda: (tag, *_contents(encoder, value))))
     else:
         encodes(kind)(lambda encoder, value: encoder.intern((tag, *_contents(encoder, value))))
-    decodes(tag)((lambda _, *flat: kind(as_pairs(flat))) if issubclass(kind, dict) else (lambda _, *items: kind(items)))
+    arrange: Any = as_pairs if issubclass(kind, dict) else _spread if kind in (set, frozenset) else tuple
+    decodes(tag)(lambda _, *items: kind(arrange(items)))
 
 
 _define("list", list, mutable=True)
@@ -78,7 +91,7 @@ def encode_attributes(encoder: Encoder, operand: int, owner: Any, attributes: di
 
 def _is_reserved(owner: Any, name: str) -> bool:
     base = torch.Tensor if isinstance(owner, torch.Tensor) else collections.OrderedDict
-    return is_torchs_attribute(name) or is_dunder(name) or hasattr(base, name)
+    return is_torchs_attribute(name) or is_dunder(name) or name == CUSTOM_REPR or hasattr(base, name)
 
 
 @decodes("attributes")
@@ -95,7 +108,7 @@ def _encode_bounds(encoder: Encoder, value: slice | range) -> Operand:
 
 
 decodes("slice")(lambda _, *bounds: slice(*bounds))
-decodes("range")(lambda _, *bounds: range(*(expect(bound, int, "a bound of a range") for bound in bounds)))
+decodes("range")(lambda _, *bounds: range(*bounds))
 
 
 @encodes(collections.defaultdict)
@@ -106,8 +119,8 @@ def _encode_default_dict(encoder: Encoder, value: Any) -> Operand:
 
 
 @decodes("default_dict")
-def _decode_default_dict(_: Decoder, factory: Callable[[], Any] | None, *flat: Any) -> dict[Any, Any]:
-    return collections.defaultdict(factory, as_pairs(flat))
+def _decode_default_dict(decoder: Decoder, factory: Callable[[], Any] | None, *flat: Any) -> dict[Any, Any]:
+    return collections.defaultdict(bindable(decoder, factory), as_pairs(flat))
 
 
 @encodes(collections.deque)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from graphpickle._format.grammar import LITERAL_TAGS
 from graphpickle._format.tables import Operand, Tables
-from graphpickle._format.validate_values import LITERAL_TAGS
 from graphpickle._targets.trust import Trust
 from graphpickle.errors import InvalidPayloadError
 

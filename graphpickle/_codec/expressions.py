@@ -87,7 +87,8 @@ class _EnvWriter:
         return self._indices[key]
 
     def _entry(self, expression: Any) -> Entry:
-        if type(expression) in _FUNCTION_NAMES:
+        is_root = type(expression) is sympy.Pow and not (expression.exp.is_Integer or expression.exp.is_Symbol)
+        if type(expression) in _FUNCTION_NAMES and not is_root:
             return (_FUNCTION_NAMES[type(expression)], *map(self.index, expression.args))
         if type(expression) is sympy.Symbol:
             return self._symbol(expression)

@@ -190,7 +190,7 @@ def _zeros(nbytes: int, device: torch.device) -> torch.Tensor:
 def _same_leaves(a: Any, b: Any) -> bool:
     (first, first_spec), (second, second_spec) = pytrees.flatten(a), pytrees.flatten(b)
     return first_spec == second_spec and all(
-        type(x) is type(y) and (x.dtype == y.dtype and torch.equal(x.cpu(), y.cpu()) if torch.is_tensor(x) else x == y)
+        x.dtype == y.dtype and torch.equal(x.cpu(), y.cpu()) if torch.is_tensor(x) and torch.is_tensor(y) else x is y
         for x, y in zip(first, second, strict=True)
     )
 

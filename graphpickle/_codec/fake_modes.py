@@ -7,6 +7,7 @@ from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import encodes_instances
 from graphpickle._torch import fake_modes
 from graphpickle._torch.fakes import FAKE_MODE_TYPES
+from graphpickle.errors import UsageError
 
 encodes_instances(*FAKE_MODE_TYPES)(lambda encoder, _: encoder.intern(("fake_mode",)))
 encodes_instances(fake_modes.SHAPE_ENV)(lambda encoder, _: encoder.intern(("shape_env",)))
@@ -30,7 +31,11 @@ class FakeWorld:
     def shape_env(self) -> Any:
         mode = self.mode()
         if mode.shape_env is None:  # a bare FakeTensorMode()
-            mode.shape_env = fake_modes.new_shape_env(self._settings)
+            try:
+                mode.shape_env = fake_modes.new_shape_env(self._settings)
+            except AttributeError:
+                name = type(mode).__name__
+                raise UsageError(f"the payload has symbolic sizes. Pass {name}(shape_env=ShapeEnv()).") from None
             self.undo_steps.append(lambda: setattr(mode, "shape_env", None))
         return mode.shape_env
 

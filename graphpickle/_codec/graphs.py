@@ -33,13 +33,14 @@ class GraphWriter:
         self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
         self.positions: dict[fx.Graph, tuple[int, dict[fx.Node, int]]] = {}
         self.nodes_met_early: list[fx.Node] = []  # before their graph, which may yet turn up
+        self.lifted_inputs: dict[fx.Graph, dict[fx.Node, str]] = {}  # of programs: the weight that each stands for
         self.knows_every_graph = False  # the graphs of such nodes have been written first
 
     def graph(self, graph: fx.Graph) -> rows.Entry:
         encoder, tables = self._encoder, self._encoder.tables
         if encoder.in_metadata:
             raise UnsupportedValueError("a graph in metadata is not saved. Make it a child module.")
-        members = list(graph.nodes)
+        members = self._canonical_order(graph) if encoder.canonical else list(graph.nodes)
         positions = {node: position for position, node in enumerate(members)}
         row = rows.Graph([node.name for node in members], *self._columns(members, positions), None)
         row.prints_public_names = printing.shows_public_names(graph) and not encoder.canonical
@@ -52,6 +53,12 @@ class GraphWriter:
         self.graphs.append((graph, members))
         tables.graphs.append(row)
         return "graph", len(tables.graphs) - 1
+
+    def _canonical_order(self, graph: fx.Graph) -> list[fx.Node]:
+        """Export reads weights in the order of their registration. Reading has no effect, so any order will do."""
+        lifted = self.lifted_inputs.get(graph, {})
+        reads = {node: str(node.target) for node in graph.find_nodes(op="get_attr")} | lifted
+        return [*sorted(reads, key=reads.__getitem__), *(node for node in graph.nodes if node not in reads)]
 
     def _columns(self, members: list[fx.Node], positions: dict[fx.Node, int]) -> tuple[list[int], list[int]]:
         calls, distances = [], []
@@ -217,7 +224,7 @@ class GraphReader:
         return Recipe(call.op, target, value(call.annotation), call.arity, *self._arguments[key])
 
     def _finish(self, node: fx.Node, call: rows.Call) -> fx.Node:
-        if call.wrapped:
+        if call.wrapped and codegen.may_be_wrapped(node.target):
             node.meta["is_wrapped"] = True
         return _inline(node, self._decoder.value(call.public_form)) if isinstance(node.target, Absent) else node
 

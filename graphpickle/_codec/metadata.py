@@ -10,15 +10,15 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.fx.traceback import NodeSource
 
-from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder, encodes
 from graphpickle._codec.fake_modes import FakeWorld
 from graphpickle._codec.graphs import GraphReader, GraphWriter
 from graphpickle._codec.modules import ModuleWriter
 from graphpickle._codec.references import KeptByName
 from graphpickle._codec.symbols import SymbolWriter
+from graphpickle._format.grammar import LITERAL_TAGS
 from graphpickle._format.tables import ModuleMetadata, NodeMetadata, Operand, Tables
-from graphpickle._format.validate_values import LITERAL_TAGS
 from graphpickle._torch import codegen, provenance
 from graphpickle._torch.transient import TRANSIENT_MODULE_META, TRANSIENT_NODE_META
 from graphpickle.errors import DeviceError, LimitError, UnsupportedValueError, UntrustedError
@@ -44,8 +44,11 @@ class MetadataWriter:
         self._frames: dict[Any, Operand] = {}
         self._descriptions: dict[tuple[Any, ...], int] = {}
         self._extents = encoder.part(SymbolWriter).extents
-        self._identities: dict[Any, int] = {}  # Dynamo and NodeSource use id() as a key; these numbers replace it
+        # Dynamo and NodeSource tell modules and graphs apart by id(). These numbers take its place.
+        self._module_numbers: dict[str, int] = {}
+        self._graph_numbers: dict[int, int] = {}
         self._left_out: LeftOut = {}
+        self.node_attributes: set[str] = set()  # set on nodes themselves, where not even deepcopy keeps them
 
     def write(self, left_out: LeftOut) -> None:
         """Skips the entries in `left_out`, and adds to it those that fail. After a failure the tables are unusable."""
@@ -68,6 +71,8 @@ class MetadataWriter:
             metas = [node.meta if node.op == "placeholder" else {} for node in nodes]
         else:
             metas = [node.meta for node in nodes]
+            for attributes in filter(None, map(vars, nodes)):
+                self.node_attributes.update(attributes)
         key_sets = list(map(tuple, metas))
         if self._left_out:
             key_sets = [tuple(key for key in meta if (id(meta), key) not in self._left_out) for meta in metas]
@@ -141,14 +146,18 @@ class MetadataWriter:
         if type(name) is not str or len(name) < 9 or not name[:9].isdigit():
             return self._encoder.value(name)
         address, at, call = name.partition("@")
-        return f"{self._identities.setdefault(address, len(self._identities))}{at}{call}" if address.isdigit() else name
+        return (
+            f"{self._module_numbers.setdefault(address, len(self._module_numbers))}{at}{call}"
+            if address.isdigit()
+            else name
+        )
 
     def source(self, source: NodeSource) -> Operand:
         pass_name, actions, node, earlier = provenance.source_parts(source)
         described: list[Operand] = [None, None, None]
         if node is not None:
-            graph = self._identities.setdefault(node.graph_id, len(self._identities))
-            described = self._encoder.items((node.name, node.target, graph))
+            graph = self._graph_numbers.setdefault(node.graph_id, len(self._graph_numbers))
+            described = self._encoder.items((node.name, provenance.without_address(node.target), graph))
         encoder = self._encoder
         return encoder.intern(("node_source", encoder.value(pass_name), actions, *described, *encoder.items(earlier)))
 
@@ -187,7 +196,7 @@ def _decode_node_source(
     _: Decoder, pass_name: str, actions: str, name: Any, target: Any, graph: Any, *earlier: Any
 ) -> Any:
     node = None if name is None else (name, target, graph)
-    return provenance.make_source(pass_name, actions, node, [expect(item, NodeSource, "a source") for item in earlier])
+    return provenance.make_source(pass_name, actions, node, list(earlier))
 
 
 def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
@@ -211,6 +220,9 @@ def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
     for metadata, (graph, nodes) in zip(decoder.tables.node_metadata, decoder.part(GraphReader).graphs, strict=False):
         if metadata.columns:
             _fill_nodes(nodes, metadata, values_of, only)
+            for node in nodes if "is_wrapped" in metadata.columns else ():
+                if not codegen.may_be_wrapped(node.target):
+                    node.meta.pop("is_wrapped", None)
             if has_risky_text:
                 codegen.guard_printed_metadata(graph)
             for node, key in itertools.product(nodes, left_out):

@@ -20,6 +20,8 @@ from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 _MEMBER_TYPES = {modules.PARAMETERS: torch.Tensor, modules.BUFFERS: torch.Tensor, modules.CHILDREN: nn.Module}
+_PLAIN_DUNDERS = ("__name__", "__doc__", "__constants__", "__annotations__", "__orig_class__")
+_INTERNAL_MODULES = ("sympy", "torch.utils._sympy", "torch.fx.experimental.symbolic_shapes", "torch.export.exported")
 _MISSING = object()
 
 
@@ -90,7 +92,7 @@ def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[
             raise UnsupportedValueError(f"{cls.__qualname__}.__getstate__ returns no dict. Give it __setstate__.")
         return [encoder.intern(("tuple", encoder.at(".__getstate__()", state)))]
     attributes, tables = modules.split_state(state)
-    for name in derived:
+    for name in (*derived, *modules.rebuilt_attributes(cls)):
         attributes.pop(name, None)
     if reserved := _reserved_name(cls, attributes):
         raise UnsupportedValueError(
@@ -99,6 +101,8 @@ def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[
     operands: list[Operand] = []
     for name, table in tables:
         if name in _MEMBER_TYPES:
+            if any(str(key)[:2] == "__" == str(key)[-2:] for key in table):
+                raise UnsupportedValueError("a child or tensor has a name that Python reserves. Rename it.")
             operands += name, encoder.add(("dict", *_members(encoder, _in_order(encoder, cls, name, table))))
         else:
             try:
@@ -139,7 +143,10 @@ def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
         closure = closures.describe_closure(state[name]) if name in ("train", "eval") else None
         if closure is None or closure[0] != "fixed_mode":
             return name
-    return None
+    # Python and torch look some of these up on the instance, as they do __deepcopy__.
+    return next(
+        (name for name in state if str(name)[:2] == "__" and name not in _PLAIN_DUNDERS and text.is_dunder(name)), None
+    )
 
 
 def _path_problem(module: nn.Module, graph: fx.Graph) -> tuple[str, str] | None:
@@ -150,7 +157,20 @@ def _path_problem(module: nn.Module, graph: fx.Graph) -> tuple[str, str] | None:
             found = _member(found, name) if isinstance(found, nn.Module) else _MISSING
         if found is _MISSING:
             return node.name, f"the module declares no {node.target!r}"
+        if node.op == "get_attr" and not isinstance(found, torch.Tensor) and _opens_internals(found):
+            return node.name, f"{node.target!r} is a {type(found).__name__}, through which a graph could run any code"
     return None
+
+
+def _opens_internals(value: Any) -> bool:
+    """Whether a listed method of the value evaluates text, or reads any attribute."""
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return any(map(_opens_internals, value.items() if isinstance(value, dict) else value))
+    return (
+        type(value).__module__.startswith(_INTERNAL_MODULES)
+        or isinstance(value, nn.ParameterDict | fx.Graph | fx.Node)
+        or type(value).__name__ in ("GetAttrKey", "FakeTensorMode")
+    )
 
 
 def _member(module: nn.Module, name: str) -> Any:
@@ -227,8 +247,10 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
         state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
         kind = _MEMBER_TYPES.get(name)
         for key, member in table.items() if kind else ():
-            if type(key) is not str or not (member is None or isinstance(member, kind)):  # type: ignore[arg-type]
+            if type(key) is not str or key[:2] == "__" == key[-2:] or not (member is None or isinstance(member, kind)):  # type: ignore[arg-type]
                 raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")
+    if isinstance(module, nn.RNNBase) and not modules.names_recurrent_weights(state):
+        raise InvalidPayloadError("a recurrent layer does not list its weights")
     if state is not vars(module):
         module.__setstate__(state)
 

@@ -1,13 +1,18 @@
 """Enums, named tuples, dataclasses, pytrees and plain instances. No constructor runs when they load."""
 
+import collections
 import copyreg
 import dataclasses
 import enum
 import types
 from typing import Any
 
+import torch
+from torch.fx.immutable_collections import immutable_dict
+from torch.fx.passes.shape_prop import TensorMetadata
+
 from graphpickle._codec.containers import as_pairs
-from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder, encodes_instances, encodes_when
 from graphpickle._codec.references import encode_by_name, expect_class
 from graphpickle._format.tables import Operand
@@ -15,6 +20,7 @@ from graphpickle._format.text import is_dunder, is_identifier
 from graphpickle._targets.names import name_of
 from graphpickle._targets.table import builtin_names
 from graphpickle._torch import pytrees
+from graphpickle._torch.tensors import CUSTOM_REPR
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 _SIZE_METHODS = ("size", "stride", "storage_offset")
@@ -35,7 +41,7 @@ def _encode_enum(encoder: Encoder, member: Any) -> Operand:
 def _decode_enum(_: Decoder, kind: Any, key: str | int) -> Any:
     if not _is_enum(expect_class(kind, object, "an enum")):
         raise InvalidPayloadError("the class of an enum is of the wrong kind")
-    return kind.__members__[key] if type(key) is str else kind(expect(key, int, "an enum's value"))
+    return kind.__members__[key] if type(key) is str else kind(key)
 
 
 def _is_named_tuple(kind: type) -> bool:
@@ -55,6 +61,11 @@ def _decode_named_tuple(_: Decoder, kind: Any, *items: Any) -> Any:
         return kind(items)  # a struct sequence, such as the result of torch.max
     if len(items) != len(kind._fields):
         raise InvalidPayloadError(f"{kind.__qualname__} has other fields than it had when it was saved")
+    # FX prints this shape into a signature.
+    if kind is TensorMetadata and not (
+        isinstance(items[0], tuple | list) and all(isinstance(size, int | torch.SymInt) for size in items[0])
+    ):
+        raise InvalidPayloadError("the shape of a tensor_meta is not made of sizes")
     return tuple.__new__(kind, items)
 
 
@@ -90,7 +101,7 @@ def _decode_record(_: Decoder, kind: Any, *flat: Any) -> Any:
         raise InvalidPayloadError("the class of a dataclass is of the wrong kind")
     record = object.__new__(kind)
     for name, value in as_pairs(flat):
-        if not is_identifier(name) or is_dunder(name):
+        if not is_identifier(name) or is_dunder(name) or name == CUSTOM_REPR:
             raise InvalidPayloadError(f"a dataclass has the reserved field {name!r}")
         object.__setattr__(record, name, value)
     # Inductor follows meta["unbacked_bindings"] by calling the method that such a key names.
@@ -120,7 +131,22 @@ def _decode_tree_spec(_: Decoder, kind: Any, context: Any, *children: Any) -> An
         kind = pytrees.BUILTIN_NODE_TYPES[kind]
     elif kind is not None and expect_class(kind, object, "a pytree node") in pytrees.BUILTIN_NODE_TYPES.values():
         raise InvalidPayloadError("a built-in pytree node is named by its class")
-    return pytrees.make_spec(kind, context, [expect(child, pytrees.TreeSpec, "a subtree") for child in children])
+    if not _fits(kind, context, len(children)):
+        raise InvalidPayloadError("the context of a pytree node does not fit its type")
+    return pytrees.make_spec(kind, context, list(children))
+
+
+def _fits(kind: Any, context: Any, children: int) -> bool:
+    """torch calls a named tuple's context, and iterates over a dict's."""
+    if kind is collections.namedtuple:
+        return len(expect_class(context, tuple, "a named tuple")._fields) == children
+    if kind is collections.defaultdict:
+        return type(context) is list and len(context) == 2 and _fits(dict, context[1], children)
+    if kind in (dict, collections.OrderedDict, immutable_dict):
+        return type(context) is list and len(context) == children
+    if kind is collections.deque:
+        return context is None or type(context) is int
+    return context is None or kind not in (None, tuple, list)
 
 
 @encodes_when(pytrees.is_registered)
@@ -131,9 +157,13 @@ def _encode_tree(encoder: Encoder, value: Any) -> Operand:
     return encoder.shared(value, lambda: ("tree", encoder.value(spec), *encoder.items(children)))
 
 
-decodes("tree")(
-    lambda _, spec, *children: pytrees.unflatten(children, expect(spec, pytrees.TreeSpec, "a tree's shape"))
-)
+@decodes("tree")
+def _decode_tree(_: Decoder, spec: Any, *children: Any) -> Any:
+    kind, _context, subtrees = pytrees.spec_parts(spec)
+    is_builtin = kind in pytrees.BUILTIN_NODE_TYPES.values() or _is_builtin(kind)
+    if kind is None or is_builtin or not all(subtree.is_leaf() for subtree in subtrees):
+        raise InvalidPayloadError("a tree is not one node of a registered type")
+    return pytrees.unflatten(children, spec)
 
 
 def _instance_state(value: Any) -> Any:
@@ -162,6 +192,8 @@ def _encode_instance(encoder: Encoder, value: Any) -> Operand:
             f"a {type(value).__module__}.{type(value).__qualname__} cannot be rebuilt without running its code. "
             "Replace it with plain values, tensors or a dataclass, or remove it."
         )
+    if not hasattr(type(value), "__setstate__") and not _is_plain_state(type(value), state):
+        raise UnsupportedValueError("this object has an attribute with a reserved name. Remove it.")
     shell = encoder.remember(value, encoder.add(("new", encoder.value(type(value)))))
     if type(state) is dict:
         encoder.add(("state", shell, encoder.add(("dict", *encoder.pairs(state, ".{}")))))
@@ -185,12 +217,28 @@ def _decode_new(_: Decoder, kind: Any) -> Any:
 
 
 @decodes("state")
-def _decode_state(decoder: Decoder, instance: Any, state: Any) -> None:
-    if hasattr(instance, "__setstate__"):
+def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
+    kind = type(instance)
+    if hasattr(kind, "__setstate__") and not _is_builtin(kind):
         instance.__setstate__(state)
         return
+    if not _is_plain_state(kind, state):
+        raise InvalidPayloadError(f"the state of a {kind.__qualname__} is malformed, or holds a reserved name")
     attributes, slots = state if type(state) is tuple else (state, None)
-    if attributes:
+    if hasattr(kind, "__setstate__"):
+        instance.__setstate__(dict(attributes))
+    elif attributes:
         vars(instance).update(attributes)
     for name, value in (slots or {}).items():
         object.__setattr__(instance, name, value)
+
+
+def _is_plain_state(kind: type, state: Any) -> bool:
+    """Attributes and slots, none of which Python itself would call, as it does __deepcopy__ and __setstate__."""
+    parts = state if type(state) is tuple and len(state) == 2 else (state, None)
+    if not all(part is None or type(part) is dict for part in parts):
+        return False
+    attributes, slots = (part or {} for part in parts)
+    return all(
+        type(name) is str and not is_dunder(name) and name != CUSTOM_REPR for name in (*attributes, *slots)
+    ) and all(isinstance(getattr(kind, name, None), types.MemberDescriptorType) for name in slots)

@@ -1,24 +1,28 @@
 """ExportedPrograms, and the input guards of their .module(). torch turns several of their fields into code."""
 
 import enum
+import itertools
 import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
-from torch import fx, nn
-from torch.export import ExportedProgram, ExportGraphSignature
+import torch
+from torch import nn
+from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
+from torch.export.graph_signature import InputSpec, OutputSpec
 
 from graphpickle._codec.containers import as_pairs
-from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._codec.graphs import GraphWriter
 from graphpickle._codec.modules import ModuleWriter
 from graphpickle._format import text
 from graphpickle._format.guards import is_guard
 from graphpickle._format.tables import Operand
-from graphpickle._torch import input_guards, programs, pytrees
+from graphpickle._torch import input_guards, modules, programs, pytrees
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
-_PART_TYPES = (fx.GraphModule, ExportGraphSignature, dict, dict, list, tuple | None, dict, list, list)
+_EMPTY_MODULE = nn.Module()  # what .module() makes where a path has no module yet
 
 
 @encodes(ExportedProgram)
@@ -26,22 +30,35 @@ def _encode_program(encoder: Encoder, program: ExportedProgram) -> Operand:
     if problem := next(_unsafe_text(program), None):
         raise UnsupportedValueError(f"{problem}, which .module() would paste into code. Export it with plainer names.")
     encoder.tables.needs_fake_values = True
-    parts = programs.program_parts(program)
-    if encoder.canonical:
-        parts = [
-            dict(sorted(part.items())) if name in ("state_dict", "constants") else part
-            for name, part in zip(programs.PART_NAMES, parts, strict=True)
-        ]
+    parts = _canonical_parts(encoder, program) if encoder.canonical else programs.program_parts(program)
     return encoder.shared(
         program, lambda: ("program", *encoder.items(parts, lambda index: f".{programs.PART_NAMES[index]}"))
     )
 
 
+def _canonical_parts(encoder: Encoder, program: ExportedProgram) -> list[Any]:
+    """For a fingerprint: weights sorted by name, and neither the names of nodes nor the example inputs."""
+    specs, placeholders = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
+    lifted = {node: spec.target for node, spec in zip(placeholders, specs, strict=True) if spec.target is not None}
+    encoder.part(GraphWriter).lifted_inputs[program.graph] = lifted
+    inputs = [(spec.target or "", spec.kind, spec.persistent, getattr(spec.arg, "value", None)) for spec in specs]
+    outputs = [(spec.kind, spec.target) for spec in program.graph_signature.output_specs]
+    parts = dict(zip(programs.PART_NAMES, programs.program_parts(program), strict=True))
+    parts.update(
+        graph_signature=(sorted(inputs, key=lambda row: row[0]), outputs),
+        state_dict=dict(sorted(program.state_dict.items())),
+        constants=dict(sorted(program.constants.items())),
+        module_call_graph=tuple(program.call_spec),
+        example_inputs=None,
+    )
+    return list(parts.values())
+
+
 @decodes("program")
 def _decode_program(decoder: Decoder, *parts: Any) -> ExportedProgram:
-    for part, kind, name in zip(parts, _PART_TYPES, programs.PART_NAMES, strict=True):
-        expect(part, kind, f"a program's {name}")
     program = programs.make_program(parts)
+    if not _has_torchs_types(program):
+        raise InvalidPayloadError("the signature or the call graph of a program is malformed")
 
     def check() -> None:
         if problem := next(_unsafe_text(program), None):
@@ -51,18 +68,64 @@ def _decode_program(decoder: Decoder, *parts: Any) -> ExportedProgram:
     return program
 
 
+def _has_torchs_types(program: ExportedProgram) -> bool:
+    """torch calls methods of these parts, so nothing may stand in for them."""
+    signature, entries = program.graph_signature, program.module_call_graph
+    if type(signature) is not ExportGraphSignature or not all(type(entry) is ModuleCallEntry for entry in entries):
+        return False
+    calls = [entry.signature for entry in entries if entry.signature is not None]
+    if not all(type(call) is ModuleCallSignature for call in calls):
+        return False
+    lists = [
+        signature.input_specs,
+        signature.output_specs,
+        *(part for call in calls for part in (call.inputs, call.outputs)),
+    ]
+    if not all(isinstance(part, list | tuple) for part in lists):
+        return False
+    specs = [*lists[0], *lists[1]]
+    return (
+        all(type(spec) in (InputSpec, OutputSpec) and isinstance(spec.kind, enum.Enum) for spec in specs)
+        and all(
+            type(argument).__module__ == InputSpec.__module__ and type(argument.name) is str
+            for argument in (*(spec.arg for spec in specs), *itertools.chain(*lists[2:]))
+        )
+        and all(isinstance(spec, pytrees.TreeSpec | None) for call in calls for spec in (call.in_spec, call.out_spec))
+        and all(isinstance(call.forward_arg_names, list | None) for call in calls)
+        and all(isinstance(verifier, type) for verifier in program.verifiers)
+    )
+
+
+def _leads_to_a_free_place(module: Any, path: str) -> bool:
+    """.module() makes the path a get_attr node, and leaves in place whatever it already leads to."""
+    for name in path.split("."):
+        held = vars(module)
+        is_taken = name in held and not isinstance(held[name], torch.Tensor | torch.ScriptObject)
+        if is_taken or name in modules.GENERATED or hasattr(type(module), name):
+            return False
+        child = modules.member(module, name, None)
+        module = child if isinstance(child, nn.Module) else _EMPTY_MODULE
+    return True
+
+
 def _unsafe_text(program: ExportedProgram) -> Iterator[str]:
     for guard in programs.guards_code(program):
         if not is_guard(guard):
             yield f"the guard {guard!r} is more than arithmetic on the inputs"
     signature = program.graph_signature
-    for spec in (*signature.input_specs, *signature.output_specs):
-        if spec.target is not None and not _is_plain_path(spec.target):
-            yield f"the signature names {spec.target!r}"
+    lifted = [spec.target for spec in signature.input_specs if spec.target is not None]
+    for target in (*lifted, *program.constants, *(spec.target for spec in signature.output_specs)):
+        if target is not None and not _is_plain_path(target):
+            yield f"the signature names {target!r}"
+    for target in lifted:
+        if _is_plain_path(target) and not _leads_to_a_free_place(program.graph_module, target):
+            yield f"the signature names {target!r}, an attribute that the module already has"
     for name in _argument_names(program):
         if not text.is_identifier(name):
             yield f"an input is named {name!r}"
     for node in program.graph.find_nodes(op="placeholder", sort=False):
+        if not all(isinstance(default, int | float | None) for default in node.args) or "*" in str(node.target):
+            yield f"the input {node.name} has a default or a star"
         value = node.meta.get("val")
         if isinstance(value, str) and not text.is_quotable(value):
             yield f"the input {node.name} is the string {value!r}"

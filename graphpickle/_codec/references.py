@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._format.grammar import LITERAL_TAGS
 from graphpickle._format.tables import Entry, Operand, Tables
-from graphpickle._format.validate_values import LITERAL_TAGS, is_importable_name
+from graphpickle._format.validate_values import is_importable_name
 from graphpickle._targets.names import described_name, name_of
 from graphpickle._targets.table import OPERATORS, Name
 from graphpickle._torch import closures, operators
@@ -151,7 +152,7 @@ def _encode_method(encoder: Encoder, method: Any) -> Operand:
     )
 
 
-decodes("method")(lambda _, function, owner: types.MethodType(function, owner))
+decodes("method")(lambda decoder, function, owner: types.MethodType(bindable(decoder, function), owner))
 
 
 @encodes(functools.partial)
@@ -163,10 +164,16 @@ def _encode_partial(encoder: Encoder, partial: Any) -> Operand:
 
 
 @decodes("partial")
-def _decode_partial(_: Decoder, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+def _decode_partial(decoder: Decoder, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(bindable(decoder, function), *args, **keywords)
+
+
+def bindable(decoder: Decoder, function: Any) -> Any:
     if isinstance(function, KeptByName):
         raise UntrustedError([str(function)])
-    return functools.partial(function, *expect(args, tuple, "a partial's arguments"), **keywords)
+    if decoder.in_metadata and function is not None:  # the structure has been checked as a whole
+        decoder.trust.require_bindable(function)
+    return function
 
 
 def _encode_closure(encoder: Encoder, value: Any) -> int | None:

@@ -19,6 +19,7 @@ from graphpickle._format.container import EncodedChunk
 from graphpickle._format.tables import DATA, Tables
 from graphpickle._format.validate_symbols import validate_symbols
 from graphpickle._torch.modes import without_torch_function
+from graphpickle._torch.transient import TRANSIENT_NODE_ATTRIBUTES
 from graphpickle.errors import LimitError, MetadataWarning, UnsupportedValueError
 from graphpickle.options import Limits, Options, Progress
 
@@ -60,9 +61,10 @@ def encode(root: Any, options: Options, *, canonical: bool = False) -> Encoded:
         validate_symbols(encoder.tables, Limits())
     except LimitError as error:
         raise UnsupportedValueError(f"a symbolic size is past the limit {error.limit}. Specialize that size.") from None
-    return Encoded(
-        encoder.tables, encoder.part(TensorWriter).views, {str(key): why for (_, key), why in left_out.items()}
-    )
+    reasons = {str(key): why for (_, key), why in left_out.items()}
+    for name in sorted(encoder.part(MetadataWriter).node_attributes - TRANSIENT_NODE_ATTRIBUTES):
+        reasons[name] = "it is an attribute of a node. Put it in node.meta."
+    return Encoded(encoder.tables, encoder.part(TensorWriter).views, reasons)
 
 
 def _encode_structure(encoder: Encoder, root: Any, graphs_first: list[fx.Graph] | None) -> None:

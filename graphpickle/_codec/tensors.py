@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from graphpickle._codec.containers import encode_attributes
-from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.decoder import Decoder, decodes
 from graphpickle._codec.encoder import Encoder, encodes_instances
 from graphpickle._codec.fake_modes import FakeWorld
 from graphpickle._codec.references import expect_class
+from graphpickle._codec.storages import allocate
+from graphpickle._codec.tensor_reader import View
 from graphpickle._codec.tensor_writer import TensorWriter
 from graphpickle._format import tables as rows
 from graphpickle._format.dtypes import QUANTIZED_DTYPES
@@ -69,10 +71,21 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
             f"a {kind} tensor of type {type(tensor).__qualname__} cannot be taken apart. "
             "Use an ordinary tensor, or give the class __tensor_flatten__ and __tensor_unflatten__."
         )
+    if not fake and any(hooks := tensors.gradient_hooks(tensor)):
+        encoder.add(("tensor_hooks", operand, *encoder.items(hooks, lambda _: ".hooks")))
     if kind not in ("wrapper", "jagged") and not attributes.keys() <= tensors.OWN_ATTRIBUTES:
         kept = {name: value for name, value in attributes.items() if not tensors.is_torchs_attribute(name)}
         encode_attributes(encoder, operand, tensor, kept)
     return operand
+
+
+@decodes("tensor_hooks")
+def _decode_tensor_hooks(_: Decoder, tensor: torch.Tensor, on_gradient: Any, after_accumulation: Any) -> None:
+    if not tensors.is_fake(tensor):
+        for hook in on_gradient:
+            tensor.register_hook(hook)
+        for hook in after_accumulation:
+            tensor.register_post_accumulate_grad_hook(hook)
 
 
 def _flags(tensor: torch.Tensor) -> int:
@@ -90,15 +103,10 @@ def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Entry:
     return (kind, *encoder.items(_PARTS[kind](tensor), lambda _: ""))
 
 
-def _strided(*parts: Any) -> tuple[torch.Tensor, ...]:
-    for part in parts:
-        if expect(part, torch.Tensor, "a part of a tensor").layout != torch.strided or part.is_nested:
-            raise InvalidPayloadError("a part of a tensor is not strided")
-    return parts
-
-
 def _sizes(values: Any) -> Any:
-    if not all(type(value) is torch.SymInt or (type(value) is int and value >= 0) for value in values):
+    if not isinstance(values, tuple | list) or not all(
+        type(value) is torch.SymInt or (type(value) is int and value >= 0) for value in values
+    ):
         raise InvalidPayloadError("a size, stride or offset is out of range")
     return values
 
@@ -110,7 +118,7 @@ def _sparse_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 @decodes("sparse")
 def _decode_sparse(_: Decoder, flags: int, layout: torch.layout, shape: Any, coalesced: bool, *parts: Any) -> Any:
-    return with_grad_flags(exotic.make_sparse(layout, _sizes(shape), coalesced, _strided(*parts)), flags)
+    return with_grad_flags(exotic.make_sparse(layout, _sizes(shape), coalesced, parts), flags)
 
 
 def _quantized_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -122,7 +130,7 @@ def _quantized_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _decode_quantized(_: Decoder, flags: int, dtype: Any, shape: Any, stride: Any, offset: int, *parts: Any) -> Any:
     memory, *quantizer = parts
     _sizes((*shape, *stride, offset))
-    available = _strided(memory)[0].untyped_storage().nbytes() * _PACKED_PER_BYTE.get(dtype, 1)
+    available = memory.untyped_storage().nbytes() * _PACKED_PER_BYTE.get(dtype, 1)
     if str(dtype).removeprefix("torch.") not in QUANTIZED_DTYPES:
         raise InvalidPayloadError("a quantized tensor has a dtype that is not quantized")
     if elements_reached(shape, stride, offset) * dtype.itemsize > available:
@@ -158,12 +166,12 @@ def _cast_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
 def _decode_cast(_: Decoder, flags: int, kind: Any, plain: torch.Tensor) -> torch.Tensor:
     if tensors.is_fake(plain):  # a fake tensor cannot be of another class
         return with_grad_flags(plain, flags | rows.PARAMETER * issubclass(_users_class(kind), torch.nn.Parameter))
-    return with_grad_flags(tensors.make_subclass(_users_class(kind), *_strided(plain)), flags)
+    return with_grad_flags(tensors.make_subclass(_users_class(kind), plain), flags)
 
 
 @decodes("nested")
 def _decode_nested(_: Decoder, flags: int, buffer: torch.Tensor, sizes: Any, strides: Any, offsets: Any) -> Any:
-    if not (_strided(buffer)[0].dim() == 1 and buffer.is_contiguous() and not buffer.storage_offset() and sizes):
+    if not (buffer.dim() == 1 and buffer.is_contiguous() and not buffer.storage_offset() and sizes):
         raise InvalidPayloadError("the buffer of a nested tensor is malformed")
     for shape, stride, offset in zip(sizes, strides, offsets, strict=True):
         if elements_reached(_sizes(shape), _sizes(stride), *_sizes((offset,))) > buffer.numel():
@@ -173,7 +181,8 @@ def _decode_nested(_: Decoder, flags: int, buffer: torch.Tensor, sizes: Any, str
 
 @decodes("jagged")
 def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, lengths: Any, *rest: Any) -> torch.Tensor:
-    _strided(values, offsets, *([] if lengths is None else [lengths]))
+    if not all(isinstance(extreme, torch.Tensor) for extreme in rest[1].values()):
+        raise InvalidPayloadError("the cached lengths of a jagged tensor are malformed")
     if tensors.is_fake(values):
         decoder.part(FakeWorld).shape_env()  # the ragged size is a symbol
     return with_grad_flags(exotic.make_jagged(values, offsets, lengths, *rest), flags)
@@ -181,23 +190,24 @@ def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, leng
 
 @decodes("mkldnn")
 def _decode_mkldnn(_: Decoder, flags: int, dense: torch.Tensor) -> torch.Tensor:
-    exotic.require_own_memory(*_strided(dense))
+    exotic.require_own_memory(dense)
     return with_grad_flags(dense if tensors.is_fake(dense) else dense.to_mkldnn(), flags)
 
 
-decodes("batched")(
-    lambda _, inner, dim, level: tensors.make_batched(expect(inner, torch.Tensor, "a batch"), dim, level)
-)
+decodes("batched")(lambda _, inner, dim, level: tensors.make_batched(inner, dim, level))
 
 
 @decodes("tracked")
 def _decode_tracked(_: Decoder, flags: int, inner: torch.Tensor) -> torch.Tensor:
-    return with_grad_flags(tensors.make_tracked(expect(inner, torch.Tensor, "a tracked tensor")), flags)
+    return with_grad_flags(tensors.make_tracked(inner), flags)
 
 
 @decodes("uninitialized")
-def _decode_uninitialized(_: Decoder, is_parameter: bool, requires_grad: bool, device: Any, dtype: Any) -> Any:
-    return _UNINITIALIZED[is_parameter](requires_grad, expect(device, torch.device, "a device"), dtype)
+def _decode_uninitialized(decoder: Decoder, is_parameter: bool, requires_grad: bool, device: Any, dtype: Any) -> Any:
+    """It holds no data and has no fake form, so in a fake load it waits on the meta device."""
+    device = torch.device("meta") if decoder.fake else device
+    allocate(0, View(torch.uint8, ((0,), (1,), 0), 0), device)  # names the device if it is absent
+    return _UNINITIALIZED[is_parameter](requires_grad, device, dtype)
 
 
 _PARTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
@@ -231,5 +241,5 @@ def _encode_script_object(encoder: Encoder, value: Any) -> Operand:
 
 @decodes("script_object")
 def _decode_script_object(decoder: Decoder, class_name: str, state: Any) -> Any:
-    decoder.trust.require_class(expect(class_name, str, "the name of a class"))
+    decoder.trust.require_class(class_name)
     return script_objects.make_script_object(class_name, state)

@@ -25,6 +25,7 @@ _CHECKSUM = struct.Struct("<Q")
 _INDEX_ROW = struct.Struct("<IBQ")  # stored length, codec, checksum
 _FOOTER = struct.Struct("<QQQ")  # length of the data, number of chunks, checksum of the index
 _FOOTER_SIZE = _FOOTER.size + _CHECKSUM.size + len(END_MAGIC)
+_FREE_BYTES = 4 << 20  # a frame this small may compress as well as it likes
 _MAX_HEADER = 1 << 20
 _MAX_ZSTD_RATIO = 1 << 15  # a block of 128 KiB takes at least four bytes
 
@@ -112,6 +113,8 @@ class Container:
         limits.enforce("max_decompressed_bytes", read_so_far + frame.length)
         if frame.length > frame.stored_length * _MAX_ZSTD_RATIO:
             raise InvalidPayloadError(f"the {kind} frame declares more bytes than it can hold")
+        # One byte of msgpack can become seventy of Python objects, before any table can be checked.
+        limits.enforce("max_compression_ratio", (frame.length - _FREE_BYTES) // max(frame.stored_length, 1))
         return compression.decompress(self.stored_frame(kind), frame.length)
 
     def chunks(self) -> list[StoredChunk]:

@@ -29,7 +29,7 @@ def _describe(source: Source) -> str:
         if b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19" in head[:32]:  # the old format's magic number
             return f"it is a torch.save file. If you trust it, use torch.load, {_RESAVE}"
         return f"it is a pickle. If you trust it, open it with pickle or torch's own GraphPickler, {_RESAVE}"
-    if head[:1] in b"(c]}" and bytes(source.read(source.size - 1, 1)) == b".":
+    if head[:1] in b"(c]}IVFLN" and bytes(source.read(source.size - 1, 1)) == b".":
         return f"it looks like a pickle of protocol 0 or 1. If you trust it, open it with pickle, {_RESAVE}"
     if head.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):
         return "it is a gzip or zstd file. Decompress it first"

@@ -24,9 +24,6 @@ def _validate_graphs(tables: Tables, sizes: list[int], limits: Limits) -> None:
     entries = [(index, entry[1]) for index, entry in enumerate(tables.values) if entry[0] == "graph"]
     if [graph for _, graph in entries] != list(range(len(tables.graphs))):
         raise InvalidPayloadError("the graphs and their entries do not match")
-    attached = {entry[1] for entry in tables.values if entry[0] == "module_state" and entry[2] is not None}
-    if attached != {index for index, entry in enumerate(tables.values) if entry[0] == "graph_module"}:
-        raise InvalidPayloadError("a GraphModule has no graph")
     validator = GraphValidator(tables)
     uses: collections.Counter[int] = collections.Counter()
     for index, graph in entries:

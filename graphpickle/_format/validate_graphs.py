@@ -172,6 +172,8 @@ class GraphValidator:
         hidden = _ALWAYS_USED | used
         if graph.codegen is not None:
             hidden |= self._validate_codegen(graph.codegen, parameters, hidden)
+            if self._tables.items(graph.codegen)[0] == "export":
+                self._validate_raw_outputs(graph)
         # FX takes a first parameter named self for the module. Any other node of that name would replace the module.
         takes_self = bool(placeholders) and parameters[0][:2] == ("self", 0)
         if "self" in hidden and "self" in graph.names and not (takes_self and placeholders[0][0] == "self"):
@@ -195,6 +197,17 @@ class GraphValidator:
                 _validate_parameters(starred, hidden, plain=True)
             validate_keyword_keys(tables, fields[1])
         return frozenset(["self"] if kind != "boxed" else ["iter", "next", "args_list", "args_iter"])
+
+    def _validate_raw_outputs(self, graph: Graph) -> None:
+        """The export generator prints its outputs with str()."""
+        tables = self._tables
+        for call in (tables.calls[index] for index in set(graph.calls) if tables.calls[index].op == "output"):
+            (outputs,) = tables.items(call.args)
+            if tables.tag(outputs) not in ("tuple", "fixed_list") or not all(
+                tables.tag(item) == "input" or isinstance(tables.constant(item), int | float | None)
+                for item in tables.items(outputs)
+            ):
+                raise InvalidPayloadError("FX cannot write these outputs into the code of an exported function")
 
     def _strings(self, operand: Operand) -> list[str]:
         tag, items = self._tables.tag(operand), self._tables.items(operand)

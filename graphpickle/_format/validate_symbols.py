@@ -40,7 +40,7 @@ FACTS: dict[str, tuple[type, int]] = {
     "assertion": (str, 2),
 }
 _ABOUT_AN_EXPRESSION = ("divisible", "guard", "axiom", "assertion")  # the others are about a symbol
-SYMBOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+SYMBOL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,62}[0-9]")  # FX prints it; no builtin ends in a digit
 _HINT_TYPES = {"int": int, "float": float, "bool": bool}
 _POWERS = ("Pow", "PowByNatural", "FloatPow", "LShift", "RShift", "RoundDecimal")
 _MAX_NUMBER = 1 << 64
@@ -71,6 +71,8 @@ def validate_symbols(tables: Tables, limits: Limits) -> None:
             raise InvalidPayloadError(f"a fact of kind {kind!r} is malformed")
         if kind not in _ABOUT_AN_EXPRESSION and tables.expressions[expressions[0]][0] != "symbol":
             raise InvalidPayloadError(f"a fact of kind {kind!r} is not about a symbol")
+    used = [*(number.expression for number in tables.symbolic_numbers), *(i for fact in tables.facts for i in fact[2:])]
+    limits.enforce("max_values", 10 * sum(costs[index].size for index in used))
     _validate_replacements(tables)
     if not all(type(name) is str and type(value) is bool for name, value in tables.settings):
         raise InvalidPayloadError("a setting of the fake mode is malformed")
@@ -99,6 +101,8 @@ def _cost(entry: Entry, costs: list[_Cost], tables: Tables, limits: Limits) -> _
     elif tag in _POWERS:
         exponent = _exponent(tables.expressions[fields[1]], parts[1])
         limits.enforce("max_exponent", exponent)
+        if tag == "Pow" and tables.expressions[fields[1]][0] not in ("integer", "symbol"):
+            raise InvalidPayloadError("a power has an exponent that sympy would take roots for")
         degree *= max(exponent, 1)
         terms = math.comb(parts[0].terms + exponent - 1, exponent) if tag == "Pow" else 1
     size = 1 + sum(part.size for part in parts)

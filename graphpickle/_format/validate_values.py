@@ -1,68 +1,29 @@
 """Checks of the value table: known tags, references that point backwards, bounded depth and size."""
 
+import itertools
 import re
 from typing import Any
 
+from graphpickle._format.grammar import COMPOSITE_TAGS, CONSTANT_KINDS, LITERAL_TAGS, STATEMENTS, STRUCTURE_ONLY
 from graphpickle._format.tables import Tables
 from graphpickle._format.text import is_dotted_name
 from graphpickle.errors import InvalidPayloadError
 from graphpickle.options import Limits
 
 _ANY = 1 << 62
-
-# Entries whose fields are literal: the types allowed in each field.
-LITERAL_TAGS: dict[str, tuple[tuple[type, ...], ...]] = {
-    "const": ((int, float, bool, bytes, str, type(None)),),
-    "big_int": ((bytes,),),
-    "ellipsis": (),
-    **dict.fromkeys(("dtype", "device", "layout", "memory_format", "qscheme", "operator"), ((str,),)),
-    "name": ((str,), (str,)),
-    "description": ((str,), (str,)),
-    **dict.fromkeys(("input", "graph", "symbolic", "expression", "hook_id"), ((int,),)),
-    "node": ((int,), (int,)),
-    "fake_mode": (),
-    "shape_env": (),
-}
-
-# Entries made of operands: the least and the most of them.
-COMPOSITE_TAGS: dict[str, tuple[int, int]] = {
-    **dict.fromkeys(("tuple", "list", "fixed_list", "set", "frozenset", "size", "union", "tensor_type"), (0, _ANY)),
-    **dict.fromkeys(("dict", "ordered_dict", "fixed_dict", "guards"), (0, _ANY)),
-    **dict.fromkeys(("default_dict", "deque", "named_tuple", "record", "generic", "codegen"), (1, _ANY)),
-    **dict.fromkeys(("bytearray", "new", "forward_reference", "weak_reference", "module"), (1, 1)),
-    **dict.fromkeys(("complex", "enum", "state", "method", "attributes", "generator", "value_range"), (2, 2)),
-    **dict.fromkeys(("numpy_scalar", "script_object", "mkldnn", "tracked", "closure", "triton"), (2, 2)),
-    **dict.fromkeys(("slice", "range", "partial", "numpy_array", "cast"), (3, 3)),
-    "batched": (3, 3),
-    "parametrized": (1, _ANY),
-    "tree": (1, _ANY),
-    "graph_module": (2, 2),
-    "module_state": (3, _ANY),
-    "uninitialized": (4, 4),
-    "hook_handle": (2, _ANY),
-    "tree_spec": (2, _ANY),
-    "node_source": (5, _ANY),
-    "sparse": (6, 7),
-    "quantized": (8, 9),
-    "wrapper": (6, 6),
-    "external": (5, 5),
-    "jagged": (6, 6),
-    "nested": (5, 5),
-    "program": (9, 9),
-}
-
-# Entries that change an earlier value, and what that may be. It is never a class, a function or an operator.
-_OWNERS = {
-    "state": ("new",),
-    "module_state": ("module", "graph_module"),
-    "parametrized": ("module", "graph_module"),
-    "attributes": tuple(
-        "ordered_dict tensor sparse quantized cast nested mkldnn batched tracked uninitialized".split()
-    ),
-}
-_STRUCTURE_ONLY = frozenset(
-    ("graph", "new", "state", "module", "graph_module", "module_state", "parametrized", "program")
+_HASHING = {
+    "set": 1,
+    "frozenset": 1,
+    "generic": 1,
+    "union": 1,
+    "dict": 2,
+    "ordered_dict": 2,
+    "fixed_dict": 2,
+}  # every nth
+_UNTYPED = frozenset(
+    tag for tag, signature in COMPOSITE_TAGS.items() if signature.kinds == (None,) and not signature.least
 )
+_COPYING = frozenset(("bytearray", "numpy_array", "generator", "default_dict", "script_object", "tree"))
 
 DEVICE = re.compile(r"[a-z][a-z_]*(:(0|[1-9][0-9]?|1[01][0-9]|12[0-7]))?")
 
@@ -70,15 +31,14 @@ DEVICE = re.compile(r"[a-z][a-z_]*(:(0|[1-9][0-9]?|1[01][0-9]|12[0-7]))?")
 def validate_values(tables: Tables, limits: Limits) -> list[int]:
     """Returns how many values each entry stands for when it is written out in full."""
     lowest = -len(tables.tensor_layouts)
+    kinds: list[str] = []
     sizes: list[int] = []
     depths: list[int] = []
+    work = 0  # Shared entries can double in size at each level, and hashing or copying them visits every repeat.
     for index, entry in enumerate(tables.values):
-        size, depth = 1, 0
-        bounds = COMPOSITE_TAGS.get(entry[0])
-        if bounds is None:
+        tag, size, depth = entry[0], 1, 0
+        if tag not in COMPOSITE_TAGS:
             size += _validate_literal(entry, tables)
-        elif not bounds[0] < len(entry) <= bounds[1] + 1:
-            raise InvalidPayloadError(f"a {entry[0]!r} entry has {len(entry) - 1} operands")
         else:
             for operand in entry[1:]:
                 if type(operand) is str:
@@ -90,23 +50,63 @@ def validate_values(tables: Tables, limits: Limits) -> list[int]:
                 elif operand is None or (type(operand) is int and lowest <= operand < 0):
                     size += 1
                 else:
-                    raise InvalidPayloadError(f"a {entry[0]!r} entry refers to no earlier value")
-            if entry[0] in _OWNERS and tables.tag(entry[1]) not in _OWNERS[entry[0]]:
-                raise InvalidPayloadError(f"a {entry[0]!r} entry changes a value that is not its own")
-            # Shared entries can double the size at each level, and hashing or printing them visits every copy.
-            if size > limits.max_values or depth >= limits.max_depth:
-                limits.enforce("max_values", size)
+                    raise InvalidPayloadError(f"a {tag!r} entry refers to no earlier value")
+            if tag in _HASHING:
+                for key in entry[1 :: _HASHING[tag]]:
+                    if type(key) is int and key >= 0:
+                        work += sizes[key]
+            if tag not in _UNTYPED:
+                _validate_operands(entry, kinds)
+                work += 8 * size if tag in _COPYING else 0
+            if size > limits.max_values or work > limits.max_values or depth >= limits.max_depth:
+                limits.enforce("max_values", max(size, work))
                 limits.enforce("max_depth", depth + 1)
+        kinds.append(CONSTANT_KINDS[type(entry[1])] if tag == "const" else tag)
         sizes.append(size)
         depths.append(depth + 1)
-    if not _STRUCTURE_ONLY.isdisjoint([entry[0] for entry in tables.values[tables.structure_lengths["values"] :]]):
-        raise InvalidPayloadError("the metadata holds a graph, a module or an object's state")
+    _validate_statements(tables, kinds)
     require_operand(tables, tables.root, tables.structure_lengths["values"])
     for key, operand in tables.externals or ():
         require_operand(tables, operand, tables.structure_lengths["values"])
         if type(key) is not str:
             raise InvalidPayloadError("a state_dict key is not a string")
     return sizes
+
+
+def _validate_operands(entry: tuple[Any, ...], kinds: list[str]) -> None:
+    allowed, least, most = COMPOSITE_TAGS[entry[0]]
+    if not least <= len(entry) - 1 <= most:
+        raise InvalidPayloadError(f"a {entry[0]!r} entry has {len(entry) - 1} operands")
+    for operand, choices in zip(entry[1:], itertools.chain(allowed, itertools.repeat(allowed[-1]))):  # noqa: B905
+        if choices is not None:
+            kind = (
+                CONSTANT_KINDS[type(operand)]
+                if type(operand) is not int
+                else kinds[operand]
+                if operand >= 0
+                else "tensor"
+            )
+            if kind not in choices:
+                raise InvalidPayloadError(f"a {entry[0]!r} entry has an operand of kind {kind!r}")
+
+
+def _validate_statements(tables: Tables, kinds: list[str]) -> None:
+    """What has been checked must not be changed by a later entry."""
+    statements = [entry for entry in tables.values if entry[0] in STATEMENTS]
+    if len({entry[:2] for entry in statements}) != len(statements):
+        raise InvalidPayloadError("a value is given its state twice")
+    attached = {entry[1] for entry in statements if entry[0] == "module_state" and entry[2] is not None}
+    if attached != {index for index, kind in enumerate(kinds) if kind == "graph_module"}:
+        raise InvalidPayloadError("a GraphModule has no graph, or another module has one")
+    if not STRUCTURE_ONLY.isdisjoint(kinds[tables.structure_lengths["values"] :]):
+        raise InvalidPayloadError("the metadata holds a graph, a module or an object's state")
+    copied = (
+        [tables.tensor_storages[~entry[2]] for entry in tables.values if entry[0] == "mkldnn"]
+        if "mkldnn" in kinds
+        else []
+    )
+    if len(set(copied)) != len(copied):
+        raise InvalidPayloadError("one storage is copied into several mkldnn tensors")
 
 
 def require_operand(tables: Tables, operand: Any, end: int) -> None:

@@ -70,6 +70,8 @@ def _defined_name(target: Any) -> Name | None:
     own_name = getattr(target, "__name__", None)
     if isinstance(own_name, str) and getattr(torch.Tensor, own_name, None) is target:
         return Name("torch", f"Tensor.{own_name}")
+    if isinstance(target, types.FunctionType) and (method := _tensor_methods().get(id(target))):
+        return Name("torch", f"Tensor.{method}")
     if isinstance(own_name, str) and (path := hidden_binding_path(target, own_name)):
         return Name("torch._C", path)
     described = described_name(target)
@@ -94,6 +96,17 @@ def _is_patch(target: Any, module: str) -> bool:
         return False
     author = str(target.__globals__.get("__name__")).partition(".")[0]
     return author not in ("torch", "typing_extensions", *sys.stdlib_module_names)
+
+
+@functools.cache
+def _tensor_methods() -> dict[int, str]:
+    """Some operators of Tensor, such as __pow__, are wrappers that go by another name."""
+    members = sorted(vars(torch.Tensor).items(), reverse=True)
+    return {
+        id(value): name
+        for name, value in members
+        if type(value) is types.FunctionType and not _is_patch(value, "torch")
+    }
 
 
 @functools.cache

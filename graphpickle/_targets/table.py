@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import NamedTuple
 
+from graphpickle._format.grammar import LITERAL_TAGS
 from graphpickle._format.tables import Call, Graph, Tables
-from graphpickle._format.validate_values import LITERAL_TAGS
 
 OPERATORS = "torch.ops"
 ANY_RECEIVER = "*"
@@ -17,6 +17,11 @@ _GETATTR = ("name", "builtins", "getattr")
 _TENSOR_TYPE = re.compile(r"torch\.((cuda|npu|xpu)\.)?(sparse\.)?[A-Z][A-Za-z0-9]*Tensor")
 _REFUSED_OPERATORS = frozenset(("aten.save", "aten.from_file", "aten.execute"))
 _REFUSED_NAMESPACES = frozenset(("debugprims", "prim", "static_runtime", "onnx", "cuda"))
+_COMPUTING_MODULES = frozenset(
+    """math torch.nn.functional torch.linalg torch.fft torch.special torch.nn.init torch.nn.modules.lazy
+    torch.utils.checkpoint""".split()
+)
+_FACTORIES = frozenset(f"builtins.{name}" for name in ("list", "dict", "set", "int", "float"))
 
 
 class Name(NamedTuple):
@@ -50,9 +55,29 @@ def is_listed(name: Name) -> bool:
     )
 
 
+def is_bindable(name: Name) -> bool:
+    """Whether a listed function may be given arguments ahead of time, to be called by whoever meets the result.
+
+    That holds for those that only compute, and not for those that switch modes or take other objects apart.
+    """
+    if name.module == "torch":
+        return not name.path.startswith(("_", "set_", "autocast_", "clear_"))
+    is_layer = builtin_names().get(str(name)) == "layers" and not name.module.startswith(("torch.fx", "torch.export"))
+    return is_layer or name.module in _COMPUTING_MODULES or str(name) in _FACTORIES
+
+
+def _bound_functions(tables: Tables) -> Iterator[Name]:
+    for entry in tables.structure_values():
+        if entry[0] in ("partial", "method", "default_dict") and tables.tag(entry[1]) in ("name", "operator"):
+            yield Name(*(OPERATORS, *tables.items(entry[1]))[-2:])
+
+
 def unlisted_names(tables: Tables) -> list[Name]:
     """What the structure names beyond the table. Metadata never needs trust."""
     names = [name for name in _named_objects(tables) if not is_listed(name)]
+    names += [name for name in _bound_functions(tables) if is_listed(name) and not is_bindable(name)]
+    targets = (Name(*tables.items(call.target)) for call in tables.calls if tables.tag(call.target) == "name")
+    names += [name for name in targets if builtin_names().get(str(name)) in ("records", "layers")]
     if _passes_getattr_around(tables):
         names.append(Name(*_GETATTR[1:]))
     for graph in tables.graphs:
@@ -87,6 +112,8 @@ def _unlisted_members(tables: Tables, graph: Graph) -> Iterator[Name]:
         return
     # The fields of what the caller passes in, or of what trusted code returns, are in no table.
     users_own: list[bool] = []
+    classes = (tables.items(entry[1]) for entry in tables.structure_values() if entry[0] == "module")
+    has_users_modules = any(".".join(name) not in builtin_names() for name in classes)
     for index, (_, call, inputs) in zip(graph.calls, tables.nodes(graph), strict=True):
         first = tables.items(call.args)[:1]
         on_users_own = bool(first) and tables.tag(first[0]) == "input" and users_own[inputs[tables.items(first[0])[0]]]
@@ -96,7 +123,7 @@ def _unlisted_members(tables: Tables, graph: Graph) -> Iterator[Name]:
             yield unlisted[index]
         users_own.append(
             (call.op == "placeholder" and not first)
-            or call.op == "call_module"
+            or (call.op == "call_module" and has_users_modules)
             or (reads_part and on_users_own)
             or (
                 tables.tag(call.target) == "name" and not reads_part and builtin_names().get(str(Name(*target))) is None

@@ -12,7 +12,15 @@ import torch
 
 from graphpickle._format.tables import Tables
 from graphpickle._targets.names import described_name, look_up, name_of
-from graphpickle._targets.table import ANY_RECEIVER, OPERATORS, Name, builtin_names, is_listed, unlisted_names
+from graphpickle._targets.table import (
+    ANY_RECEIVER,
+    OPERATORS,
+    Name,
+    builtin_names,
+    is_bindable,
+    is_listed,
+    unlisted_names,
+)
 from graphpickle._torch import operators, pytrees
 from graphpickle.errors import MissingNameError, UntrustedError, UsageError
 
@@ -57,6 +65,11 @@ class Trust:
         if not (dotted.startswith("torch.classes.") and self.allows(Name(module, path))):
             raise UntrustedError([dotted])
 
+    def require_bindable(self, function: Any) -> None:
+        name = name_of(function)
+        if name is not None and is_listed(name) and not is_bindable(name) and not self.names_explicitly(name):
+            raise UntrustedError([str(name)])
+
     def allows(self, name: Name) -> bool:
         return is_listed(name) or self._allows_unlisted(name)
 
@@ -69,7 +82,8 @@ class Trust:
         return any(dotted == given or (_is_inside(dotted, given) and not reaches_dunder) for given in self._names)
 
     def _allows_unlisted(self, name: Name) -> bool:
-        return self.names_explicitly(name) or self._already_present(name) is not None
+        # A listed name gets here only where it is used in a way that the table does not cover.
+        return self.names_explicitly(name) or (not is_listed(name) and self._already_present(name) is not None)
 
     def _already_present(self, name: Name) -> Any | None:
         """A pytree type or an operator that this process has registered. Nothing is imported."""

@@ -31,12 +31,23 @@ def accept_old_weight_norm_keys(name: str, state: dict[str, Any], prefix: str, *
             state[f"{prefix}parametrizations.{name}.original{position}"] = state.pop(key)
 
 
+def observer_placement(module: Any) -> dict[str, Any] | None:
+    """Puts the observers that a qconfig makes on the module's device."""
+    device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
+    return None if device is None else {"device": device}
+
+
 _STAND_INS: dict[str, Any] = {
     "enter_inputs": enter_module_inputs,
     "exit_inputs": exit_module_inputs,
+    "observer_placement": observer_placement,
     "weight_norm_keys": accept_old_weight_norm_keys,
 }
-_MODE_STUBS = ("ExportedProgram.module.<locals>._train", "ExportedProgram.module.<locals>._eval")
+_MODE_STUBS = [
+    f"{maker}.<locals>.{stub}"
+    for maker in ("ExportedProgram.module", "_disallow_eval_train")
+    for stub in ("_train", "_eval")
+]
 
 
 def describe_closure(value: Any) -> tuple[str, Any] | None:
@@ -51,11 +62,13 @@ def describe_closure(value: Any) -> tuple[str, Any] | None:
         return "enter_inputs" if entering else "exit_inputs", value.__closure__[0].cell_contents
     if _torch_name(value) == "weight_norm.<locals>._weight_norm_compat_hook":
         return "weight_norm_keys", value.__closure__[0].cell_contents
+    if _torch_name(value) == "_add_module_to_qconfig_obs_ctr.<locals>.get_factory_kwargs_based_on_module_device":
+        return "observer_placement", value.__closure__[0].cell_contents
     return None
 
 
 def _torch_name(value: Any) -> str | None:
-    is_torchs = type(value) is types.FunctionType and str(value.__module__).startswith("torch.")
+    is_torchs = type(value) is types.FunctionType and str(value.__module__).startswith(("torch.", "torchao."))
     return value.__qualname__ if is_torchs else None
 
 

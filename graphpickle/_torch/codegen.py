@@ -56,6 +56,11 @@ def argument_names(graph: fx.Graph) -> list[str]:
     return graph._codegen.pytree_info.orig_args  # type: ignore[attr-defined]
 
 
+def may_be_wrapped(target: Any) -> bool:
+    """For a function of torch's, the generated wrap("torch.x") would break every later symbolic_trace."""
+    return not fx_graph._is_from_torch(target)
+
+
 def guard_printed_metadata(graph: fx.Graph) -> None:
     renaming: Any = graph._codegen._body_transformer if printing.shows_public_names(graph) else None
     guard = keep_metadata_as_text

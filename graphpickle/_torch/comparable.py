@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from torch.utils._pytree import TreeSpec
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._torch import codegen, input_guards, printing, programs
+from graphpickle._torch import codegen, input_guards, modules, printing, programs, provenance
 from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES, TRANSIENT_ATTRIBUTES
 
 # Each table of hooks, and the tables that flag some of its entries by their ids.
@@ -77,7 +77,7 @@ def module_attributes(module: nn.Module) -> dict[str, Any]:
         return {"__getstate__()": state}
     if f"{type(module).__module__}.{type(module).__qualname__}" == programs.GUARDS_MODULE:
         return {"forward": input_guards.instructions(input_guards.guard_function(module))}
-    left_out = _STRUCTURE
+    left_out = _STRUCTURE.union(modules.rebuilt_attributes(type(module)))
     if isinstance(module, fx.GraphModule):
         left_out |= DERIVED_MODULE_ATTRIBUTES
         if hasattr(code_generator(module.graph), "pytree_info"):
@@ -102,7 +102,8 @@ def tree_spec_parts(spec: TreeSpec) -> dict[str, Any]:
 
 def node_source_parts(source: NodeSource) -> dict[str, Any]:
     """Everything but the graph's id, which is an address."""
-    return {f".{name}": getattr(source, name) for name in ("name", "target", "pass_name", "action", "from_node")}
+    parts = {f".{name}": getattr(source, name) for name in ("name", "pass_name", "action", "from_node")}
+    return parts | {".target": provenance.without_address(source.target)}
 
 
 def script_object_parts(packed: Any) -> dict[str, Any]:

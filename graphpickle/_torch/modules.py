@@ -8,6 +8,7 @@ from collections import OrderedDict
 from typing import Any
 
 from torch import fx, nn
+from torch.export import UnflattenedModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.utils import parametrize
 from torch.utils.hooks import RemovableHandle
@@ -114,6 +115,17 @@ def member(module: nn.Module, name: str, missing: object) -> Any:
         if name in state[table]:
             return state[table][name]
     return missing
+
+
+def rebuilt_attributes(cls: type) -> tuple[str, ...]:
+    """Attributes with which torch wraps a method of the instance only to hide it from Dynamo."""
+    return ("process_forward_inputs",) if cls is UnflattenedModule else ()
+
+
+def names_recurrent_weights(state: dict[str, Any]) -> bool:
+    """Otherwise RNNBase.__setstate__ takes the state for an old one, and loops as often as it says."""
+    names = state.get("_all_weights")
+    return type(names) is list and all(type(layer) is list and set(map(type, layer)) == {str} for layer in names)
 
 
 def new_hook_id() -> int:

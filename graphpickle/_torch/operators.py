@@ -15,6 +15,7 @@ _REGISTERING_MODULES = {
         "torch._higher_order_ops.wrap",
         "torch._higher_order_ops.map",
         "torch._higher_order_ops.effects",
+        "torch._higher_order_ops.register_hook",
         "torch._higher_order_ops.triton_kernel_wrap",
         "torch._prims.rng_prims",
         "torch._export.wrappers",

@@ -37,6 +37,8 @@ def make_script_object(class_name: str, state: Any) -> Any:
         return ScriptObjectWithoutData(class_name, state)
     check = _STATE_CHECKS.get(class_name)
     if check is not None:
+        if not all(isinstance(leaf, torch.Tensor | torch.ScriptObject | int | float | str | None) for leaf in leaves):
+            raise ValueError(f"the state of a {class_name} is malformed")
         require_own_memory(*(tensor for tensor in tensors if tensor.dtype not in (torch.quint4x2, torch.quint2x4)))
         if not (all(tensor.device.type == "cpu" and tensor.numel() for tensor in tensors) and check(state)):
             raise ValueError(f"the state of a {class_name} is malformed, or is not on the CPU")

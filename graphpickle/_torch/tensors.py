@@ -19,6 +19,8 @@ OWN_ATTRIBUTES = frozenset(
     | {f"_{memo}_memo{suffix}" for memo in _MEMOS for suffix in ("", "_vc", "_epoch")}
 )
 
+CUSTOM_REPR = "_custom_fx_repr_fn"  # FX calls an attribute of this name when it prints a graph
+
 # Marks for a later torch.compile, such as those of mark_dynamic. Rebuilding them would import Dynamo.
 _DYNAMO_PREFIXES = ("_dynamo", "_specialize_on", "_has_dynamo")
 
@@ -77,6 +79,13 @@ def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def gradient_hooks(tensor: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Those of register_hook, and those of register_post_accumulate_grad_hook."""
+    if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
+        return (), ()
+    return tuple((tensor._backward_hooks or {}).values()), tuple((tensor._post_accumulate_grad_hooks or {}).values())
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:

@@ -6,8 +6,11 @@ TRANSIENT_NODE_META = frozenset(
         "proxy",  # the tracer that was recording the node
         "eager_input_vals",  # a cache that Inductor refills
         "arg_kwarg_vals",
+        "target_dtype_info",  # FX quantization's notes between prepare and convert
     }
 )
+
+TRANSIENT_NODE_ATTRIBUTES = frozenset({"_dynamo_source", "_fx_partition"})
 
 TRANSIENT_MODULE_META = frozenset(
     {

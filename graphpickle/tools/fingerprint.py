@@ -7,15 +7,15 @@ from typing import Any
 from graphpickle._codec.collector import collector_paused
 from graphpickle._codec.saving import Encoded, encode
 from graphpickle._format import packing, weights
+from graphpickle._format.grammar import LITERAL_TAGS
 from graphpickle._format.tables import DATA, FAKE, Operand, Tables
-from graphpickle._format.validate_values import LITERAL_TAGS
 from graphpickle._torch import modules, programs
 from graphpickle._torch.modes import neutral_modes
 from graphpickle.errors import UnsupportedValueError
 from graphpickle.options import Options
 
 # Tracing keeps a tensor that the code made as a buffer of such a name. It is part of the program, not a weight.
-_CONSTANT_PREFIXES = ("_tensor_constant", "lifted_tensor")
+_CONSTANT_PREFIXES = ("_tensor_constant", "_param_constant", "lifted_tensor")
 
 
 def fingerprint(obj: Any, *, weights: bool = False) -> str:
@@ -50,7 +50,9 @@ def _constant_storages(tables: Tables) -> Iterator[int]:
     waiting = list(_constants(tables))
     # An attribute may also refer to a parameter, as those of recurrent layers do. It is a weight all the same.
     states = (_pairs(entry[4:]) for entry in tables.values if entry[0] == "module_state")
-    seen = {operand for state in states for operand in tables.items(state.get(modules.PARAMETERS))[1::2]}
+    parameters = [pair for state in states for pair in _pairs(tables.items(state.get(modules.PARAMETERS))).items()]
+    seen = {operand for name, operand in parameters if not name.startswith(_CONSTANT_PREFIXES)}
+    waiting += [operand for _, operand in parameters]
     while waiting:
         operand = waiting.pop()
         if type(operand) is not int or operand in seen:

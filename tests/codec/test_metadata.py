@@ -10,6 +10,7 @@ from torch.fx.passes.shape_prop import ShapeProp
 
 import graphpickle as gp
 from tests.inputs.hard_graphs import CASES, Gate, Holder, via_dynamo
+from tests.support.payloads import tables_of
 from tests.support.processes import run_python
 from tests.support.round_trips import TRUSTED, holding, round_trip
 
@@ -141,3 +142,16 @@ def test_a_load_without_fake_tensors_imports_neither_dynamo_nor_sympy(tmp_path):
         """,
         tmp_path,
     )
+
+
+def test_attributes_of_nodes_are_left_out_with_a_warning():
+    gm = holding()
+    next(iter(gm.graph.nodes)).tag = "first"
+    with pytest.warns(gp.MetadataWarning, match="'tag': it is an attribute of a node"):
+        gp.dumps(gm)
+
+
+def test_addresses_stay_out_of_provenance():
+    gm = torch._dynamo.export(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))(torch.ones(2))[0]
+    assert " at 0x" in str([source.target for node in gm.graph.nodes for source in node.meta.get("from_node", ())])
+    assert " at 0x" not in str(tables_of(gp.dumps(round_trip(gm))).values)

@@ -227,3 +227,29 @@ def test_a_loaded_graph_can_be_edited():
     loaded.recompile()
     assert [node.name for node in loaded.graph.nodes] == ["x", "relu", "relu_2", "output"]
     assert loaded(torch.ones(1)) == -1
+
+
+def halved(gradient):
+    return gradient / 2
+
+
+def test_hooks_on_parameters():
+    gm = fx.symbolic_trace(nn.Sequential(nn.Linear(2, 2)))
+    gm.get_parameter("0.weight").register_hook(halved)
+    assert_runs_the_same(gm, (torch.ones(2),), trusted=[halved])
+    gm.get_parameter("0.bias").register_hook(lambda gradient: gradient)
+    assert gp.debug_dumps(gm).startswith("root.0.bias.hooks")
+
+
+def test_an_unflattened_program():
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.ReLU()), torch.ones(2)
+    assert torch.equal(round_trip(torch.export.unflatten(torch.export.export(model, (x,))))(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_prepared_for_quantization_aware_training():
+    from torch.ao.quantization import get_default_qat_qconfig_mapping, quantize_fx
+
+    x = torch.randn(2, 4)
+    prepared = quantize_fx.prepare_qat_fx(nn.Sequential(nn.Linear(4, 4)), get_default_qat_qconfig_mapping(), (x,))
+    assert torch.equal(gp.loads(gp.dumps(prepared))(x), prepared(x))

@@ -36,7 +36,17 @@ def seeds():
         [dense.to_sparse_bsr((2, 2)), dense.to_mkldnn(), torch.randn(9000), torch.randn(17000).bfloat16()],
         [torch.quantize_per_channel(dense, torch.ones(4), torch.zeros(4), 0, torch.quint8), torch.Generator()],
         [torch.nested.nested_tensor([dense[:1], dense], layout=layout) for layout in (torch.strided, torch.jagged)],
-        [range(3), slice(1), 2j, 2**70, {1}, bytearray(2), dense.numpy(), list[int] | None, functools.partial(abs, 1)],
+        [
+            range(3),
+            slice(1),
+            2j,
+            2**70,
+            {1},
+            bytearray(2),
+            dense.numpy(),
+            list[int] | None,
+            functools.partial(torch.add, 1),
+        ],
     ]
     payloads = [*map(gp.dumps, objects), gp.dumps(fx.symbolic_trace(nn.Linear(2, 2)), gp.Options(tensors="external"))]
     return [(payload, documents_of(payload)) for payload in payloads]

@@ -11,7 +11,7 @@ from tests.inputs.hard_graphs import CASES
 from tests.support.payloads import tables_of, with_entry_replaced, with_tables_changed
 
 
-@pytest.mark.parametrize("limit", [field.name for field in dataclasses.fields(gp.Limits)])
+@pytest.mark.parametrize("limit", [field.name for field in dataclasses.fields(gp.Limits) if "ratio" not in field.name])
 def test_each_limit_is_named_when_it_is_passed(limit):
     payload = gp.dumps(CASES["symint_floor_division"]())
     gp.loads(payload)
@@ -19,6 +19,13 @@ def test_each_limit_is_named_when_it_is_passed(limit):
         with pytest.raises(gp.LimitError, match=limit) as raised:
             gp.loads(payload, limits=limits)
         assert raised.value.limit == limit
+
+
+def test_a_frame_that_compresses_absurdly_well():
+    payload = gp.dumps(bytes(1 << 26))
+    with pytest.raises(gp.LimitError, match="max_compression_ratio"):
+        gp.loads(payload)
+    assert len(gp.loads(payload, limits={"max_compression_ratio": 100_000})) == 1 << 26
 
 
 def test_defaults_sit_well_above_real_use():

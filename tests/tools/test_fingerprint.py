@@ -41,6 +41,16 @@ def test_the_order_of_registration_does_not_count():
     assert gp.fingerprint(forwards, weights=True) == gp.fingerprint(backwards, weights=True)
 
 
+def test_nor_does_it_count_in_an_exported_program():
+    def program(order, rows):
+        model = Holder(lambda m, x: x * m.a + m.b, **{name: nn.Parameter(torch.ones(2)) for name in order})
+        return torch.export.export(model, (torch.ones(rows, 2),), dynamic_shapes=({0: Dim("rows")},))
+
+    first, second = program("ab", 3), program("ba", 5)
+    assert gp.fingerprint(first) == gp.fingerprint(second)
+    assert gp.fingerprint(first.module()) == gp.fingerprint(second.module())
+
+
 def test_weights_count_only_on_request():
     for build in (
         lambda: layered(nn.Linear(2, 2)),
