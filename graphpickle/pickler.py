@@ -12,6 +12,7 @@ from graphpickle._codec.loading import Request, decode
 from graphpickle._codec.saving import Encoded, encode, warn_left_out
 from graphpickle._devices.retarget import retarget
 from graphpickle._format.files import atomic_write, file_errors, write_fully
+from graphpickle._format.pages import roomy_buffer
 from graphpickle._format.payload import CallbackError, malformed_as_invalid, read_payload, write_payload
 from graphpickle._format.sources import Source, any_source, file_source, memory_source, require_binary_file
 from graphpickle._targets.trust import Trust
@@ -29,10 +30,11 @@ AnyLimits = Limits | Mapping[str, int] | None
 def dumps(obj: Any, options: Options | None = None, *, progress: Progress | None = None) -> bytes:
     """Save a GraphModule, Graph, ExportedProgram or tensor, or ordinary containers of those and plain values."""
     options = _as_options(options)
-    parts: list[bytes | memoryview] = []
     encoded = _encode(obj, options)
-    _write(parts.append, encoded, options, progress)
-    return b"".join(parts)
+    buffer = roomy_buffer(encoded.data_bytes() * 101 // 100)
+    _write(buffer.write, encoded, options, progress)
+    buffer.truncate()
+    return buffer.getvalue()
 
 
 def dump(obj: Any, file: File, options: Options | None = None, *, progress: Progress | None = None) -> None:
@@ -125,7 +127,7 @@ def _load(source: Source, request: Request, device: Device, limits: Limits) -> A
 
 
 def untrusted_names(data_or_path: Buffer | File, *, limits: AnyLimits = None) -> list[str]:
-    """What `trusted=` would have to allow for the payload to load in this process. Nothing that it names is imported."""
+    """What `trusted=` would have to allow for the payload to load here. Nothing that it names is imported."""
     with any_source(data_or_path) as source, malformed_as_invalid():
         return Trust().untrusted_names(read_payload(source, as_limits(limits), meta=False).tables)
 

@@ -83,26 +83,36 @@ def functions() -> Iterator[object]:
 
 
 LISTED_FUNCTIONS = {
-    "builtins": """abs all any bool complex dict divmod enumerate float frozenset getattr hasattr int isinstance len list max
-        min pow range reversed round set slice sorted str sum tuple zip""",
-    "torch": """Size lobpcg tensor as_tensor asarray from_numpy range is_tensor numel typename device dtype finfo iinfo dsmm hsmm saddmm spmm
-        _assert _check _check_is_size _check_index _check_value _check_type _check_not_implemented _check_tensor_all
-        _constrain_as_size _as_tensor_fullprec set_grad_enabled is_grad_enabled get_default_dtype get_device
-        sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor
+    "builtins": """
+        abs all any bool complex dict divmod enumerate float frozenset getattr hasattr int isinstance len list max min
+        pow range reversed round set slice sorted str sum tuple zip
+    """,
+    "torch": """
+        Size lobpcg tensor as_tensor asarray from_numpy range is_tensor numel typename device dtype finfo iinfo dsmm
+        hsmm saddmm spmm _assert _check _check_is_size _check_index _check_value _check_type _check_not_implemented
+        _check_tensor_all _constrain_as_size _as_tensor_fullprec set_grad_enabled is_grad_enabled get_default_dtype
+        get_device sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor
         sparse_compressed_tensor autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache
         set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_enabled get_autocast_dtype
-        _is_functional_tensor _is_all_true _is_any_true""",
+        _is_functional_tensor _is_all_true _is_any_true
+    """,
     "torch._C": "_log_api_usage_once _set_grad_enabled _set_fwd_grad_enabled _set_deterministic_algorithms",
-    "torch._C._autograd": "_saved_tensors_hooks_disable _saved_tensors_hooks_enable _unsafe_set_version_counter _get_data_attr",
+    "torch._C._autograd": """
+        _saved_tensors_hooks_disable _saved_tensors_hooks_enable _unsafe_set_version_counter _get_data_attr
+    """,
     "torch._C._nn": "_parse_to",
     "torch._C._nested": "nested_tensor",
-    "torch._C._functorch": """_add_batch_dim _remove_batch_dim _vmap_increment_nesting _vmap_decrement_nesting
-        _grad_increment_nesting _grad_decrement_nesting _jvp_increment_nesting _jvp_decrement_nesting _wrap_for_grad
-        _unwrap_for_grad _unwrap_batched set_inplace_requires_grad_allowed get_unwrapped is_batchedtensor unwrap_if_dead
-        is_functorch_wrapped_tensor pop_dynamic_layer_stack push_dynamic_layer_stack""",
-    "torch._functorch.predispatch": """_add_batch_dim _remove_batch_dim _vmap_increment_nesting _vmap_decrement_nesting
-        lazy_load_decompositions _jvp_increment_nesting _jvp_decrement_nesting _enter_dual_level _exit_dual_level
-        _make_dual _unpack_dual _unwrap_for_grad _wrap_for_grad _grad_increment_nesting _grad_decrement_nesting""",
+    "torch._C._functorch": """
+        _add_batch_dim _remove_batch_dim _vmap_increment_nesting _vmap_decrement_nesting _grad_increment_nesting
+        _grad_decrement_nesting _jvp_increment_nesting _jvp_decrement_nesting _wrap_for_grad _unwrap_for_grad
+        _unwrap_batched set_inplace_requires_grad_allowed get_unwrapped is_batchedtensor unwrap_if_dead
+        is_functorch_wrapped_tensor pop_dynamic_layer_stack push_dynamic_layer_stack
+    """,
+    "torch._functorch.predispatch": """
+        _add_batch_dim _remove_batch_dim _vmap_increment_nesting _vmap_decrement_nesting lazy_load_decompositions
+        _jvp_increment_nesting _jvp_decrement_nesting _enter_dual_level _exit_dual_level _make_dual _unpack_dual
+        _unwrap_for_grad _wrap_for_grad _grad_increment_nesting _grad_decrement_nesting
+    """,
     "torch._functorch.vmap": "lazy_load_decompositions",
     "torch._functorch.eager_transforms": "_set_tensor_requires_grad _autograd_grad",
     "torch.amp.autocast_mode": "_enter_autocast _exit_autocast",
@@ -110,9 +120,10 @@ LISTED_FUNCTIONS = {
     "torch.autograd.forward_ad": "_maybe_load_decompositions enter_dual_level exit_dual_level make_dual unpack_dual",
     "torch.autograd.grad_mode": "_enter_inference_mode _exit_inference_mode",
     "torch.nn.attention": "_sdpa_kernel _backend_from_string _cur_sdpa_kernel_backends",
-    "torch.nn.functional": """_canonical_mask _none_or_dtype _in_projection _in_projection_packed _threshold
-        max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
-        fractional_max_pool2d fractional_max_pool3d""",
+    "torch.nn.functional": """
+        _canonical_mask _none_or_dtype _in_projection _in_projection_packed _threshold max_pool1d max_pool2d max_pool3d
+        adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d
+    """,
     "torch.nn.modules.utils": "_single _pair _triple _quadruple _list_with_default",
     "torch.nn.modules.lazy": "LazyModuleMixin._infer_parameters LazyModuleMixin._lazy_load_hook",
     "torch.ao.quantization.fx._lower_to_native_backend": "_load_packed_weight _save_packed_weight",
@@ -123,8 +134,10 @@ LISTED_FUNCTIONS = {
     "torch.fx._symbolic_trace": "_assert_is_none",
     "torch.fx._pytree": "tree_flatten_spec",
     "torch.utils._pytree": "tree_flatten tree_unflatten tree_leaves",
-    "torch.fx.experimental.symbolic_shapes": """cast_symbool_to_symint_guardless guard_or_false guard_or_true sym_eq sym_and
-        sym_or statically_known_true guard_size_oblivious expect_true constrain_range""",
+    "torch.fx.experimental.symbolic_shapes": """
+        cast_symbool_to_symint_guardless guard_or_false guard_or_true sym_eq sym_and sym_or statically_known_true
+        guard_size_oblivious expect_true constrain_range
+    """,
     "torch.export._unlift": "_check_input_constraints_pre_hook",
     "torch.utils.checkpoint": "noop_context_fn create_selective_checkpoint_contexts",
     "torch._dynamo.create_parameter_op": "tracable_create_parameter",
@@ -134,12 +147,12 @@ LISTED_FUNCTIONS = {
 }
 
 HIGHER_ORDER = """
-    associative_scan auto_functionalized auto_functionalized_v2 autograd_function_apply call_torchbind cond control_deps
-    flat_apply flex_attention flex_attention_backward foreach_map graphsafe_run_with_rng_state hints_wrapper invoke_quant
-    invoke_quant_packed invoke_subgraph local_map_hop map_impl out_dtype print register_hook run_and_save_rng_state run_const_graph
-    run_with_rng_state scan strict_mode switch tag_activation_checkpoint triton_kernel_wrapper_functional
-    triton_kernel_wrapper_mutation while_loop while_loop_stack_output with_effects wrap wrap_activation_checkpoint
-    wrap_with_autocast wrap_with_set_grad_enabled _export_tracepoint
+    _export_tracepoint associative_scan auto_functionalized auto_functionalized_v2 autograd_function_apply
+    call_torchbind cond control_deps flat_apply flex_attention flex_attention_backward foreach_map
+    graphsafe_run_with_rng_state hints_wrapper invoke_quant invoke_quant_packed invoke_subgraph local_map_hop map_impl
+    out_dtype print register_hook run_and_save_rng_state run_const_graph run_with_rng_state scan strict_mode switch
+    tag_activation_checkpoint triton_kernel_wrapper_functional triton_kernel_wrapper_mutation while_loop
+    while_loop_stack_output with_effects wrap wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled
 """
 HARMLESS_PRIM = "device device.default layout layout.default dtype dtype.default"
 PACKED_CLASSES = """quantized.LinearPackedParamsBase quantized.Conv2dPackedParamsBase quantized.Conv3dPackedParamsBase

@@ -21,7 +21,7 @@ from graphpickle._torch.nodes import Recipe, Slot
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 _SELF_KEYED = frozenset((int, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format))
-_NO_KWARGS = immutable_dict()
+_NO_KWARGS: dict[str, Any] = immutable_dict()
 
 
 class GraphWriter:
@@ -67,7 +67,7 @@ class GraphWriter:
             op, target, args, kwargs, annotation = fields(node)
             inputs: dict[fx.Node, int] = {}
             if op == "call_function":
-                identity = id(target)  # hashing an operator would run Python code
+                identity: Any = id(target)  # hashing an operator would run Python code
             else:
                 identity = None if op == "placeholder" and target == node.name else target
             try:
@@ -134,7 +134,8 @@ class GraphWriter:
     def _add_call(self, node: fx.Node, inputs: dict[fx.Node, int], wrapped: bool) -> int:
         encoder, kwargs = self._encoder, dict(node.kwargs)
         target: Any = node.target
-        stars, public_form = 0, None
+        stars = 0
+        public_form: Any = None
         if node.op == "call_function":
             if triton_kernels.launches_kernel(target):
                 kwargs = triton_kernels.with_table_entries(kwargs)

@@ -9,7 +9,7 @@ from graphpickle._codec.externals import Externals
 from graphpickle._codec.fake_modes import FakeWorld
 from graphpickle._codec.metadata import read_metadata
 from graphpickle._codec.references import resolve_names
-from graphpickle._codec.storages import StorageLoader
+from graphpickle._codec.storage_loader import StorageLoader
 from graphpickle._codec.tensor_reader import build_tensors, decode_layouts
 from graphpickle._format.payload import Payload, malformed_as_invalid
 from graphpickle._targets.trust import Trust
@@ -54,9 +54,9 @@ def _decode_tensors(decoder: Decoder, payload: Payload, request: Request) -> Non
     views, externals = decode_layouts(decoder), decoder.part(Externals)
     with without_torch_function():
         externals.accept(request.state_dict, views)
-        if request.fake:
-            memories, adopted = [None] * len(payload.tables.storages), {}
-        else:
+        memories: list[Any] = [None] * len(payload.tables.storages)
+        adopted = {}
+        if not request.fake:
             memories = StorageLoader(payload, views, request.progress).load(mmap=request.mmap)
             adopted = externals.bind_storages(views, memories)
         decoder.objects += reversed(build_tensors(decoder, views, memories))

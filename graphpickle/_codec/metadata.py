@@ -28,7 +28,7 @@ _STACK_KEYS = frozenset(
     ("nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "fwd_source_fn_stack", "from_node")
 )
 _PROVENANCE_KEYS = _STACK_KEYS | {"original_aten", "torch_fn"}
-_STACK_TAGS = {dict: "dict", collections.OrderedDict: "ordered_dict", list: "list"}
+_STACK_TAGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", list: "list"}
 _EXAMPLE_KEYS = ("val", "example_value")
 _CALLED_KEYS = ("_checkpoint_context_fn",)  # torch calls these, so a name cannot stand in for the function
 _UNAVAILABLE = object()

@@ -223,7 +223,8 @@ class CheckedAttributes(set[tuple[type, int]]):
 
 @decodes("module_state")
 def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, attributes: Any, *flat: Any) -> None:
-    cls, derived = type(module), set()
+    cls: Any = type(module)
+    derived: set[str] = set()
     if graph is not None:
         cls = modules.declared_class(expect(module, fx.GraphModule, "the owner of a graph"))
         modules.attach_graph(module, expect(graph, fx.Graph, "a graph"))
@@ -286,6 +287,8 @@ def _encode_handle(encoder: Encoder, handle: RemovableHandle) -> Operand:
 
 @decodes("hook_handle")
 def _decode_handle(_: Decoder, number: int, *tables: Any) -> RemovableHandle:
+    extra: list[Any]
+    hooks: Any
     hooks, *extra = [collections.OrderedDict() if table is None else table for table in tables]
     handle = RemovableHandle(hooks, extra_dict=extra)
     handle.id = expect(number, int, "a hook's id")

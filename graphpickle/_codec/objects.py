@@ -110,7 +110,7 @@ def _decode_record(_: Decoder, kind: Any, *flat: Any) -> Any:
     return record
 
 
-def _is_builtin(kind: type) -> bool:
+def _is_builtin(kind: Any) -> bool:
     return str(name_of(kind)) in builtin_names()
 
 

@@ -76,7 +76,7 @@ def _has_torchs_types(program: ExportedProgram) -> bool:
     calls = [entry.signature for entry in entries if entry.signature is not None]
     if not all(type(call) is ModuleCallSignature for call in calls):
         return False
-    lists = [
+    lists: list[Any] = [
         signature.input_specs,
         signature.output_specs,
         *(part for call in calls for part in (call.inputs, call.outputs)),

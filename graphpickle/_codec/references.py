@@ -71,7 +71,8 @@ def _why_nameless(target: Any) -> str:
         return f"the class {target.__qualname__} has no importable name. Define it at module level."
     own_name = getattr(target, "__qualname__", None) or f"this {type(target).__name__}"
     what = "a lambda" if own_name.endswith("<lambda>") else own_name
-    return f"{what} has no importable name. Define it at module level, or register it as a custom operator with torch.library."
+    remedy = "Define it at module level, or register it as a custom operator with torch.library."
+    return f"{what} has no importable name. {remedy}"
 
 
 @encodes_instances(type, *FUNCTION_TYPES, *operators.OPERATOR_TYPES)
@@ -106,7 +107,8 @@ def resolve_names(decoder: Decoder, saved_with: str) -> None:
             missing[index] = str(error)
     if needed := [problem for index, problem in missing.items() if not _is_replaceable(decoder.tables, index)]:
         raise MissingNameError(
-            f"{'; '.join(needed)}. The payload was saved with torch {saved_with}, and this is torch {torch.__version__}. "
+            f"{'; '.join(needed)}. "
+            f"The payload was saved with torch {saved_with}, and this is torch {torch.__version__}. "
             "Import or install the package that provides what is missing, or load with the torch that saved it."
         )
 

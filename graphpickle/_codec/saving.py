@@ -11,7 +11,7 @@ from graphpickle._codec import externals, kinds  # noqa: F401  (kinds registers 
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs import GraphWriter
 from graphpickle._codec.metadata import LeftOut, MetadataWriter
-from graphpickle._codec.storages import StorageReader
+from graphpickle._codec.storage_reader import StorageReader
 from graphpickle._codec.symbols import SymbolWriter
 from graphpickle._codec.tensor_writer import TensorWriter
 from graphpickle._format import weights
@@ -28,6 +28,10 @@ class Encoded(NamedTuple):
     tables: Tables
     views: list[list[torch.Tensor]]  # by storage: the tensors that view it
     left_out: dict[str, str]  # by metadata key: why
+
+    def data_bytes(self) -> int:
+        sizes = [kind.nbytes if kind.source == DATA else 0 for kind in self.tables.storage_kinds]
+        return sum(map(sizes.__getitem__, self.tables.storages))
 
     def storage_reader(self) -> StorageReader:
         sources = [kind.source for kind in self.tables.storage_kinds]

@@ -30,7 +30,7 @@ def decode_layouts(decoder: Decoder) -> list[View]:
     return [
         View(
             torch_constant("dtype", layout.dtype),
-            (extents(layout.shape), extents(layout.stride), *extents((layout.offset,))),
+            (extents(layout.shape), extents(layout.stride), extents((layout.offset,))[0]),
             layout.flags,
             _span(layout),
         )

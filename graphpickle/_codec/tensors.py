@@ -21,7 +21,7 @@ from graphpickle._torch import exotic, script_objects, tensors
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 _PACKED_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
-_UNINITIALIZED = (torch.nn.UninitializedBuffer, torch.nn.UninitializedParameter)
+_UNINITIALIZED: tuple[Any, Any] = (torch.nn.UninitializedBuffer, torch.nn.UninitializedParameter)
 
 
 class TensorKinds(dict[tuple[type, int], tuple[str, bool, int]]):

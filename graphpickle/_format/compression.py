@@ -8,6 +8,7 @@ import zstandard
 
 from graphpickle.errors import InvalidPayloadError
 
+CHUNK_BYTES = 1 << 20
 RAW, ZSTD, PLANES_16, PLANES_32 = range(4)
 
 _FLOAT_CODECS = {
@@ -18,6 +19,7 @@ _FLOAT_CODECS = {
     "complex64": PLANES_32,
 }
 _PLANE_LENGTHS = struct.Struct("<III")
+_BLOCK = 1 << 17  # floats joined at once, so that the passes over them stay in the cache
 _SAMPLE = 8192
 _WORTHWHILE = 0.97  # a smaller gain is not worth decoding
 
@@ -34,6 +36,11 @@ class _Contexts(threading.local):
         self.entropy = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY)
         self.general = zstandard.ZstdCompressor(level=1)
         self.decompressor = zstandard.ZstdDecompressor()
+        self._words = np.empty((2, CHUNK_BYTES // 2), "<u2")
+
+    def scratch(self, count: int, start: int = 0) -> np.ndarray:
+        """Two rows of 16-bit words. Fresh arrays of this size would cost a page fault for every 4 KiB."""
+        return self._words[:, start : start + count]
 
 
 _contexts = _Contexts()
@@ -71,18 +78,19 @@ def decode_chunk(codec: int, stored: memoryview, out: memoryview) -> None:
 
 def _encode_planes(raw: memoryview, codec: int) -> list[bytes | memoryview]:
     """Split floats into the exponent, the sign with seven bits of mantissa, and what remains."""
+    count = len(raw) // (2 if codec == PLANES_16 else 4)
+    high, rotated = _contexts.scratch(count)
     if codec == PLANES_16:
         high, low = np.frombuffer(raw, "<u2"), np.empty(0, "<u2")
     else:
-        words = np.frombuffer(raw, "<u4")
-        high, low = (words >> 16).astype("<u2"), words.astype("<u2")
-    exponents = (high >> 7).astype(np.uint8)
+        low = np.frombuffer(raw, "<u4").astype("<u2")
+        np.copyto(high[:-1], np.frombuffer(raw[2:-2], "<u4"), casting="unsafe")  # narrowing keeps the first two bytes
+        high[-1] = np.frombuffer(raw[-2:], "<u2")[0]
+    exponents = np.right_shift(high, 7, out=rotated).astype(np.uint8)
     rest = high.astype(np.uint8)
-    rest += rest  # the sign goes where the mantissa's shift makes room
-    rest |= high > 0x7FFF
-    planes = [
-        _encode_plane(plane.data.cast("B") if plane.size else memoryview(b"")) for plane in (exponents, rest, low)
-    ]
+    rest &= 0x7F
+    rest |= (high > 0x7FFF).view(np.uint8) * np.uint8(0x80)
+    planes = [_encode_plane(plane.view(np.uint8).data) for plane in (exponents, rest, low)]
     return [_PLANE_LENGTHS.pack(*map(len, planes)), *planes]
 
 
@@ -109,15 +117,25 @@ def _decode_planes(stored: memoryview, codec: int, out: memoryview) -> None:
         planes.append(np.frombuffer(plane if length == size else decompress(plane, size), np.uint8))
         start += length
     exponents, rest, low = planes
-    rotated = exponents.astype("<u2")
-    rotated <<= 8
-    rotated |= rest
-    high = np.frombuffer(out, "<u2") if codec == PLANES_16 else np.empty_like(rotated)
-    np.right_shift(rotated, 1, out=high)
-    rotated <<= 15
-    high |= rotated
-    if codec == PLANES_32:
-        words = np.frombuffer(out, "<u4")
-        words[:] = high
-        words <<= 16
-        words |= low.view("<u2")
+    words = np.frombuffer(out, "<u2" if codec == PLANES_16 else "<u4")
+    for start in range(0, count, _BLOCK):
+        block = slice(start, start + _BLOCK)
+        _join_planes(exponents[block], rest[block], low.view("<u2")[block], words[block])
+
+
+def _join_planes(exponents: np.ndarray, rest: np.ndarray, low: np.ndarray, words: np.ndarray) -> None:
+    # numpy is several times faster on whole words of one width than on bytes with a stride, or on mixed widths.
+    high, others = _contexts.scratch(len(words))
+    np.copyto(high, exponents)
+    high <<= 7
+    np.copyto(others.view("<i2"), rest.view(np.int8))  # widening a signed byte carries its sign to the top
+    others &= 0x807F
+    if not len(low):
+        np.bitwise_or(high, others, out=words)
+        return
+    high |= others
+    upper, lower = _contexts.scratch(2 * len(words), start=_BLOCK).view("<u4")
+    np.copyto(upper, high)
+    upper <<= 16
+    np.copyto(lower, low)
+    np.bitwise_or(upper, lower, out=words)

@@ -70,7 +70,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def write_fully(file: Any, data: bytes | memoryview) -> None:
-    """An unbuffered file may take less than it is given. Another may keep it, so tensor memory is lent only to files."""
+    """A raw file may take less than it is given. An unknown one may keep it, so it gets a copy of tensor memory."""
     if not isinstance(file, io.RawIOBase):
         file.write(data if isinstance(file, io.BufferedWriter | io.BufferedRandom | io.BytesIO) else bytes(data))
         return

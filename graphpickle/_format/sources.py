@@ -76,7 +76,7 @@ def memory_source(data: Any) -> Source:
         return Source(data)
     except TypeError:
         raise UsageError(
-            f"a payload is bytes, a bytearray or a memoryview, not {type(data).__name__}. For a path or a file, use load()."
+            f"a payload is bytes or a buffer, not {type(data).__name__}. For a path or a file, use load()."
         ) from None
 
 

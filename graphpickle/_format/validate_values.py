@@ -139,7 +139,11 @@ def _validate_literal(entry: tuple[Any, ...], tables: Tables) -> int:
     if tag == "device" and not DEVICE.fullmatch(fields[0]):
         raise InvalidPayloadError(f"{fields[0]!r} is not a device")
     if types and types[0] == (int,):
-        ends = {"symbolic": tables.symbolic_numbers, "expression": tables.expressions, "graph": tables.graphs}
+        ends: dict[str, list[Any]] = {
+            "symbolic": tables.symbolic_numbers,
+            "expression": tables.expressions,
+            "graph": tables.graphs,
+        }
         require_indices(fields, len(ends[tag]) if tag in ends else _ANY, f"a {tag}")
     return 0
 

@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeVar
 import xxhash
 
 from graphpickle._format import compression
+from graphpickle._format.compression import CHUNK_BYTES
 from graphpickle._format.container import Container, EncodedChunk, StoredChunk, padding
 from graphpickle._format.tables import DATA, Tables
 from graphpickle.errors import DamagedPayloadError, InvalidPayloadError
 from graphpickle.options import Progress
 
-CHUNK_BYTES = 1 << 20
 SMALL_BYTES = 1 << 15  # smaller storages share chunks
 _BATCH_BYTES = 4 << 20  # the work handed to a thread at once
 
@@ -63,6 +63,7 @@ def encode_chunks(
             raw = read(*chunk.pieces[0])
         else:
             raw = memoryview(b"".join([part for p in chunk.pieces for part in (read(*p), bytes(padding(p[2])))]))
+        parts: list[bytes | memoryview]
         codec, parts = compression.encode_chunk(raw, chunk.dtype or "") if compress else (compression.RAW, [raw])
         digest = xxhash.xxh3_64()
         for part in parts:
@@ -82,7 +83,7 @@ def encode_chunks(
 def locate_chunks(container: Container, tables: Tables, *, whole: bool) -> list[tuple[Chunk, StoredChunk]]:
     """Pair the plan with the index, before any storage is allocated. Without metadata the plan is not `whole`."""
     stored = container.chunks()
-    located = []
+    located: list[tuple[Chunk, StoredChunk]] = []
     for chunk in plan_chunks(tables):
         if len(located) == len(stored):
             raise InvalidPayloadError("the storages declare more bytes than the payload can hold")

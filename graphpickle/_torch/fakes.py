@@ -163,7 +163,7 @@ def stamping_works() -> bool:
         meta = maker.on_new_storage(prototype)
         base = maker.wrap(meta, cpu)
         view = maker.view(base, meta.t(), cpu, ((3, 2), (1, 3), 0))
-        shared = [torch._C._is_alias_of(view, other) for other in (base, prototype)]
+        shared = [view.untyped_storage() is other.untyped_storage() for other in (base, prototype)]
         return type(view), vars(base), view.stride(), view.device, view._base is base, shared
 
     try:

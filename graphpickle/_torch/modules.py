@@ -134,7 +134,7 @@ def new_hook_id() -> int:
 
 
 def new_graph_module(cls: type, class_name: str) -> fx.GraphModule:
-    module = fx.GraphModule.__new__(cls)  # type: ignore[arg-type]
+    module: fx.GraphModule = fx.GraphModule.__new__(cls)  # type: ignore[arg-type]
     type(module).__name__ = class_name
     vars(module).update(blank_state())
     vars(module).update(

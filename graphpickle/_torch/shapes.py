@@ -136,7 +136,8 @@ def add_facts(env: Any, symbols: list[sympy.Symbol], facts: Iterable[Fact]) -> N
             case "divisible":
                 env.divisible.add(subject)
             case "guard":
-                env.guards.append(ShapeGuard(*(subject, _WHERE, note)[: len(ShapeGuard._fields)]))
+                fields: Any = (subject, _WHERE, note)  # newer versions have dropped the last
+                env.guards.append(ShapeGuard(*fields[: len(ShapeGuard._fields)]))
             case "axiom":
                 env.axioms[subject] = sympy.true if note else sympy.false
             case "assertion":

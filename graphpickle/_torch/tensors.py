@@ -45,7 +45,7 @@ def classify(tensor: torch.Tensor) -> str:
         return "tracked"
     if torch._is_functional_tensor(tensor) or type(tensor).__name__ == "FunctionalTensor":
         return "functional"
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         return "uninitialized"
     if tensor.is_nested:
         return "jagged" if tensor.layout == torch.jagged else "nested"

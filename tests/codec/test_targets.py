@@ -164,14 +164,15 @@ def test_functional_collectives(tmp_path):
         from tests.inputs.hard_graphs import via_dynamo
 
         def fn(x):
-            return collectives.all_gather_tensor(collectives.all_reduce(x, "sum", dist.group.WORLD), 0, dist.group.WORLD) + 1
+            total = collectives.all_reduce(x, "sum", dist.group.WORLD)
+            return (collectives.all_gather_tensor(total, 0, dist.group.WORLD) + 1,)
 
         gp.dump([via_dynamo(fn, torch.ones(2))[0], make_fx(fn)(torch.ones(2))], path)
         """
     load = """
         for gm in gp.load(path):
             assert "all_reduce" in gm.code
-            assert torch.cat([*gm(torch.ones(2))] if "return (" in gm.code else [gm(torch.ones(2))]).tolist() == [2, 2]
+            assert gm(torch.ones(2))[0].tolist() == [2, 2]
         """
     for step, code in (("save", save), ("load", load)):
         run_python(start + code, tmp_path, step, env={"GLOO_SOCKET_IFNAME": "lo"})
@@ -184,12 +185,13 @@ def test_a_triton_kernel_is_saved_by_name_and_not_by_position(tmp_path):
     )
     start = """
         import torch, kernels, graphpickle as gp
-        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table, triton_kernel_wrapper_mutation
+        from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
         """
     save = """
         graph = torch.fx.Graph()
-        positions = {"kernel_idx": table.add_kernel(kernels.fill), "constant_args_idx": table.add_constant_args({"n": 2})}
-        graph.call_function(triton_kernel_wrapper_mutation, (), positions)
+        kernel, constants = table.add_kernel(kernels.fill), table.add_constant_args({"n": 2})
+        positions = {"kernel_idx": kernel, "constant_args_idx": constants}
+        graph.call_function(torch.ops.higher_order.triton_kernel_wrapper_mutation, (), positions)
         gp.dump(graph, "graph.gpk")
         """
     load = """

@@ -145,7 +145,8 @@ def test_a_kill_leaves_the_old_file(tmp_path):
     gp.dump("old", tmp_path / "a")
     code = (
         "import os, sys, torch, graphpickle as gp\n"
-        "gp.dump(torch.randn(1 << 23), sys.argv[1], progress=lambda done, total: done > total / 2 and os.kill(os.getpid(), 9))"
+        "def die_halfway(done, total): done > total / 2 and os.kill(os.getpid(), 9)\n"
+        "gp.dump(torch.randn(1 << 23), sys.argv[1], progress=die_halfway)"
     )
     killed = subprocess.run([sys.executable, "-c", code, tmp_path / "a"], env=python_environment())
     assert killed.returncode == -signal.SIGKILL

@@ -13,7 +13,8 @@ import graphpickle as gp
 from tests.support.round_trips import assert_runs_the_same, round_trip
 
 SCALARS = st.one_of(
-    st.none(), st.booleans(), st.integers(), st.floats(), st.complex_numbers(allow_nan=False, allow_infinity=False), st.text(), st.binary(),
+    st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary(),
+    st.complex_numbers(allow_nan=False, allow_infinity=False),  # FX prints the others as code that does not run
     st.sampled_from([..., torch.half, torch.strided, torch.device("cpu")]),
 )  # fmt: skip
 NAMES = st.sampled_from(["a", "input", "sum", "x_1", "é", "device", "_", "relu"])

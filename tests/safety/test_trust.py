@@ -192,8 +192,8 @@ def test_loading_opens_no_file_starts_no_process_and_imports_nothing_named(tmp_p
         shapes = ({0: torch.export.Dim.DYNAMIC},)
         gp.loads(gp.dumps(torch.export.export(torch.nn.Flatten(), (torch.ones(2, 2),), dynamic_shapes=shapes)))
         paths, events = sorted(map(str, pathlib.Path().glob("*.gpk"))), []
-        watched = ("open", "import", "subprocess.", "os.system", "os.exec", "os.fork", "os.posix_spawn", "socket.", "pickle.", "ctypes.dlopen")
-        sys.addaudithook(lambda event, args: events.append((event, str(args[0]))) if event.startswith(watched) else None)
+        watched = ("open", "import", "subprocess.", "os.", "socket.", "pickle.", "ctypes.dlopen")
+        sys.addaudithook(lambda event, args: event.startswith(watched) and events.append((event, str(args[0]))))
         for path in paths:
             del events[:]
             try:
