@@ -110,20 +110,24 @@ def load(
 
 
 def _load(source: Source, request: Request, device: Device, limits: Limits) -> Any:
-    with neutral_modes(), collector_paused():
-        payload = read_payload(source, limits, meta=request.meta)
-        with malformed_as_invalid():
-            request.trust.require(payload.tables)
-        payload, move = retarget(payload, device, limits, fake=request.fake)
+    try:
+        with neutral_modes(), collector_paused():
+            return _read(source, request, device, limits)  # its tables are freed before the collector could scan them
+    except CallbackError as carried:
+        raise carried.args[0] from None
 
-        def finish(decoder: Decoder, left_out: dict[str, str]) -> None:
-            move(decoder)
-            warn_left_out(left_out, stacklevel=5)
 
-        try:
-            return decode(payload, request, finish)
-        except CallbackError as carried:
-            raise carried.args[0] from None
+def _read(source: Source, request: Request, device: Device, limits: Limits) -> Any:
+    payload = read_payload(source, limits, meta=request.meta)
+    with malformed_as_invalid():
+        request.trust.require(payload.tables)
+    payload, move = retarget(payload, device, limits, fake=request.fake)
+
+    def finish(decoder: Decoder, left_out: dict[str, str]) -> None:
+        move(decoder)
+        warn_left_out(left_out, stacklevel=6)
+
+    return decode(payload, request, finish)
 
 
 def untrusted_names(data_or_path: Buffer | File, *, limits: AnyLimits = None) -> list[str]:

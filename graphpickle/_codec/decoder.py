@@ -49,6 +49,11 @@ class Decoder:
             self._parts[kind] = kind(self)
         return self._parts[kind]
 
+    def release(self) -> None:
+        """Break the cycles with the parts, so that the tables are freed at once."""
+        self._parts.clear()
+        self.final_checks.clear()
+
     def value(self, operand: Operand) -> Any:
         return self.objects[operand] if type(operand) is int else operand
 

@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from graphpickle._format.grammar import TYPED_TAGS
 from graphpickle._format.tables import Entry, Operand, Tables
-from graphpickle.errors import UnsupportedValueError
+from graphpickle._format.validate_values import entry_kind, validate_operands
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 from graphpickle.options import Limits, Options
 
 Encode = Callable[["Encoder", Any], Operand]
@@ -15,6 +17,7 @@ T = TypeVar("T")
 _EXACT: dict[type, Encode] = {}
 _INHERITED: dict[type | str, Encode] = {}
 _BY_TEST: list[tuple[Callable[[type], bool], Encode]] = []
+_CHECKED_TAGS = TYPED_TAGS - {"module", "module_state"}  # these hold only what their encoder has made
 _IN_PROGRESS = object()
 _MAX_DEPTH = Limits().max_depth - 10  # leaves room for the entries that wrap a container
 
@@ -64,6 +67,10 @@ class Encoder:
             self._parts[kind] = kind(self)
         return self._parts[kind]
 
+    def release(self) -> None:
+        """Break the cycles with the parts, so that what the save held on to is freed at once."""
+        self._parts.clear()
+
     def value(self, value: Any) -> Operand:
         kind = type(value)
         if kind is str or value is None:
@@ -105,8 +112,14 @@ class Encoder:
         return self.items(flat, lambda index: step.format(flat[index & ~1]) if flat else "")
 
     def add(self, entry: Entry) -> int:
-        self.tables.values.append(entry)
-        return len(self.tables.values) - 1
+        values = self.tables.values
+        if entry[0] in _CHECKED_TAGS and not self.canonical:
+            try:
+                validate_operands(entry, lambda index: entry_kind(values[index]))
+            except InvalidPayloadError as error:
+                raise UnsupportedValueError(f"{error.problem}. Use the usual types in it.") from None
+        values.append(entry)
+        return len(values) - 1
 
     def intern(self, entry: Entry, key: Any = None) -> int:
         """One entry for all equal ones. Operands are strings, integers and None, whose equality is exact."""

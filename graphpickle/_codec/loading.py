@@ -47,6 +47,7 @@ def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[s
     except BaseException:
         decoder.part(FakeWorld).undo()
         raise
+    decoder.release()
     return root
 
 

@@ -8,7 +8,6 @@ from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._codec.containers import as_pairs
 from graphpickle._codec.decoder import Decoder, decodes, expect
 from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
 from graphpickle._codec.references import expect_class
@@ -175,7 +174,7 @@ def _opens_internals(value: Any) -> bool:
 
 def _member(module: nn.Module, name: str) -> Any:
     cls = type(module)
-    if name not in modules.GENERATED and not hasattr(cls, name):
+    if name.isdigit() or (name not in modules.GENERATED and not hasattr(cls, name)):
         return modules.member(module, name, _MISSING)
     # What a class defines is found before any child or tensor of that name.
     if name in modules.reserved_names(modules.declared_class(module)):
@@ -242,17 +241,23 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
         ):
             raise InvalidPayloadError(f"a module's state holds the reserved name {name!r}")
         checked.add((cls, id(attributes)))
-    state = dict(vars(module)) if modules.has_own_setstate(cls) else vars(module)
+    sets_own_state = modules.has_own_setstate(cls)
+    state = dict(vars(module)) if sets_own_state else vars(module)
     state.update(attributes)
-    for name, table in as_pairs(flat):
+    for position in range(0, len(flat), 2):
+        name, table = flat[position], flat[position + 1]
         state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
         kind = _MEMBER_TYPES.get(name)
         for key, member in table.items() if kind else ():
-            if type(key) is not str or key[:2] == "__" == key[-2:] or not (member is None or isinstance(member, kind)):  # type: ignore[arg-type]
+            if (
+                type(key) is not str
+                or (key[:2] == "__" and text.is_dunder(key))
+                or not (member is None or isinstance(member, kind))
+            ):  # type: ignore[arg-type]
                 raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")
     if isinstance(module, nn.RNNBase) and not modules.names_recurrent_weights(state):
         raise InvalidPayloadError("a recurrent layer does not list its weights")
-    if state is not vars(module):
+    if sets_own_state:
         module.__setstate__(state)
 
 

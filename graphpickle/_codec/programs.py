@@ -27,6 +27,8 @@ _EMPTY_MODULE = nn.Module()  # what .module() makes where a path has no module y
 
 @encodes(ExportedProgram)
 def _encode_program(encoder: Encoder, program: ExportedProgram) -> Operand:
+    if not _has_torchs_types(program):
+        raise UnsupportedValueError("its signature or call graph is not of torch's own types. Export it again.")
     if problem := next(_unsafe_text(program), None):
         raise UnsupportedValueError(f"{problem}, which .module() would paste into code. Export it with plainer names.")
     encoder.tables.needs_fake_values = True

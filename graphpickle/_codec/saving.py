@@ -68,7 +68,9 @@ def encode(root: Any, options: Options, *, canonical: bool = False) -> Encoded:
     reasons = {str(key): why for (_, key), why in left_out.items()}
     for name in sorted(encoder.part(MetadataWriter).node_attributes - TRANSIENT_NODE_ATTRIBUTES):
         reasons[name] = "it is an attribute of a node. Put it in node.meta."
-    return Encoded(encoder.tables, encoder.part(TensorWriter).views, reasons)
+    views = encoder.part(TensorWriter).views
+    encoder.release()
+    return Encoded(encoder.tables, views, reasons)
 
 
 def _encode_structure(encoder: Encoder, root: Any, graphs_first: list[fx.Graph] | None) -> None:

@@ -10,7 +10,7 @@ from graphpickle._codec.cuda_uploads import UPLOAD_BYTES, CudaUploader
 from graphpickle._codec.storages import MAX_THREADS, Located, allocate, moved_to, thread_count
 from graphpickle._codec.tensor_reader import View
 from graphpickle._format import compression, pages, weights
-from graphpickle._format.container import padding
+from graphpickle._format.container import ALIGNMENT, padding
 from graphpickle._format.payload import Payload
 from graphpickle._format.tables import DATA, META
 from graphpickle._torch import tensors
@@ -100,7 +100,7 @@ class StorageLoader:
                 memory: Any = self._memories[storage]
                 if memory.is_cpu:
                     tensors.host_memory(memory.data_ptr(), length)[:] = shared[offset : offset + length]
-                offset += length + padding(length)
+                offset += length + -length % ALIGNMENT
 
     def _memory(self, storage: int) -> torch.Tensor:
         memory = self._memories[storage]

@@ -18,7 +18,7 @@ LITERAL_TAGS: dict[str, tuple[tuple[type, ...], ...]] = {
 # A kind is a tag, the type of a constant, "tensor" for a row of the tensor tables, or one of these groups.
 _GROUPS = {
     "class": "name|description",
-    "callable": "name|operator|description|partial|method|closure|module|graph_module|new",
+    "callable": "name|operator|description|partial|method|closure|module|graph_module|new|record",
     "shell": "module|graph_module",
     "mapping": "dict|ordered_dict",
     "any_tensor": "tensor|sparse|quantized|wrapper|cast|nested|jagged|mkldnn|batched|tracked|uninitialized|external",
@@ -103,3 +103,4 @@ def _signature(text: str) -> Signature:
 
 COMPOSITE_TAGS = {tag: _signature(text) for tag, text in _SIGNATURES.items()}
 CONSTANT_KINDS = {int: "int", float: "float", bool: "bool", bytes: "bytes", str: "str", _NONE: "none"}
+TYPED_TAGS = frozenset(tag for tag, text in _SIGNATURES.items() if text != "any*")

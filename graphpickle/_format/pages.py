@@ -1,4 +1,4 @@
-"""Fresh memory costs a page fault for every 4 KiB, which takes longer than decompressing into it. Linux can do better."""
+"""Fresh memory costs a page fault for every 4 KiB, which takes longer than filling it. Linux can do better."""
 
 import ctypes
 import io

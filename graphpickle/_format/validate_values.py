@@ -1,10 +1,17 @@
 """Checks of the value table: known tags, references that point backwards, bounded depth and size."""
 
-import itertools
 import re
+from collections.abc import Callable
 from typing import Any
 
-from graphpickle._format.grammar import COMPOSITE_TAGS, CONSTANT_KINDS, LITERAL_TAGS, STATEMENTS, STRUCTURE_ONLY
+from graphpickle._format.grammar import (
+    COMPOSITE_TAGS,
+    CONSTANT_KINDS,
+    LITERAL_TAGS,
+    STATEMENTS,
+    STRUCTURE_ONLY,
+    TYPED_TAGS,
+)
 from graphpickle._format.tables import Tables
 from graphpickle._format.text import is_dotted_name
 from graphpickle.errors import InvalidPayloadError
@@ -20,9 +27,6 @@ _HASHING = {
     "ordered_dict": 2,
     "fixed_dict": 2,
 }  # every nth
-_UNTYPED = frozenset(
-    tag for tag, signature in COMPOSITE_TAGS.items() if signature.kinds == (None,) and not signature.least
-)
 _COPYING = frozenset(("bytearray", "numpy_array", "generator", "default_dict", "script_object", "tree"))
 
 DEVICE = re.compile(r"[a-z][a-z_]*(:(0|[1-9][0-9]?|1[01][0-9]|12[0-7]))?")
@@ -32,6 +36,7 @@ def validate_values(tables: Tables, limits: Limits) -> list[int]:
     """Returns how many values each entry stands for when it is written out in full."""
     lowest = -len(tables.tensor_layouts)
     kinds: list[str] = []
+    kind_of = kinds.__getitem__
     sizes: list[int] = []
     depths: list[int] = []
     work = 0  # Shared entries can double in size at each level, and hashing or copying them visits every repeat.
@@ -55,13 +60,13 @@ def validate_values(tables: Tables, limits: Limits) -> list[int]:
                 for key in entry[1 :: _HASHING[tag]]:
                     if type(key) is int and key >= 0:
                         work += sizes[key]
-            if tag not in _UNTYPED:
-                _validate_operands(entry, kinds)
+            if tag in TYPED_TAGS:
+                validate_operands(entry, kind_of)
                 work += 8 * size if tag in _COPYING else 0
             if size > limits.max_values or work > limits.max_values or depth >= limits.max_depth:
                 limits.enforce("max_values", max(size, work))
                 limits.enforce("max_depth", depth + 1)
-        kinds.append(CONSTANT_KINDS[type(entry[1])] if tag == "const" else tag)
+        kinds.append(entry_kind(entry) if tag == "const" else tag)
         sizes.append(size)
         depths.append(depth + 1)
     _validate_statements(tables, kinds)
@@ -73,21 +78,26 @@ def validate_values(tables: Tables, limits: Limits) -> list[int]:
     return sizes
 
 
-def _validate_operands(entry: tuple[Any, ...], kinds: list[str]) -> None:
+def validate_operands(entry: tuple[Any, ...], kind_of: Callable[[int], str]) -> None:
+    """`kind_of` gives the kind of an earlier entry."""
     allowed, least, most = COMPOSITE_TAGS[entry[0]]
     if not least <= len(entry) - 1 <= most:
         raise InvalidPayloadError(f"a {entry[0]!r} entry has {len(entry) - 1} operands")
-    for operand, choices in zip(entry[1:], itertools.chain(allowed, itertools.repeat(allowed[-1]))):  # noqa: B905
+    position, last = 0, len(allowed) - 1
+    for operand in entry[1:]:
+        choices = allowed[position]
+        position += position < last
         if choices is not None:
-            kind = (
-                CONSTANT_KINDS[type(operand)]
-                if type(operand) is not int
-                else kinds[operand]
-                if operand >= 0
-                else "tensor"
-            )
+            if type(operand) is int:
+                kind = kind_of(operand) if operand >= 0 else "tensor"
+            else:
+                kind = CONSTANT_KINDS[type(operand)]
             if kind not in choices:
-                raise InvalidPayloadError(f"a {entry[0]!r} entry has an operand of kind {kind!r}")
+                raise InvalidPayloadError(f"a {entry[0]!r} entry cannot hold a value of kind {kind!r}")
+
+
+def entry_kind(entry: tuple[Any, ...]) -> str:
+    return CONSTANT_KINDS[type(entry[1])] if entry[0] == "const" else entry[0]
 
 
 def _validate_statements(tables: Tables, kinds: list[str]) -> None:

@@ -9,7 +9,7 @@ import xxhash
 
 from graphpickle._format import compression
 from graphpickle._format.compression import CHUNK_BYTES
-from graphpickle._format.container import Container, EncodedChunk, StoredChunk, padding
+from graphpickle._format.container import ALIGNMENT, Container, EncodedChunk, StoredChunk, padding
 from graphpickle._format.tables import DATA, Tables
 from graphpickle.errors import DamagedPayloadError, InvalidPayloadError
 from graphpickle.options import Progress
@@ -48,7 +48,7 @@ def plan_chunks(tables: Tables) -> Iterator[Chunk]:
                 yield Chunk(shared, filled, None)
                 shared, filled = [], 0
             shared.append((storage, 0, nbytes))
-            filled += nbytes + padding(nbytes)
+            filled += nbytes + -nbytes % ALIGNMENT
         if shared:
             yield Chunk(shared, filled, None)
 
@@ -63,8 +63,8 @@ def encode_chunks(
             raw = read(*chunk.pieces[0])
         else:
             raw = memoryview(b"".join([part for p in chunk.pieces for part in (read(*p), bytes(padding(p[2])))]))
-        parts: list[bytes | memoryview]
-        codec, parts = compression.encode_chunk(raw, chunk.dtype or "") if compress else (compression.RAW, [raw])
+        unchanged: tuple[int, list[bytes | memoryview]] = compression.RAW, [raw]
+        codec, parts = compression.encode_chunk(raw, chunk.dtype or "") if compress else unchanged
         digest = xxhash.xxh3_64()
         for part in parts:
             digest.update(part)

@@ -18,7 +18,7 @@ LAYERS = [
 ]
 ARGUMENTS = {
     "padding": 1, "kernel_size": 2, "output_size": 2, "norm_type": 2, "cutoffs": [2], "dim": 1,
-    "unflattened_size": (2, 2), "num_layers": 1, "nhead": 2, "mode": "LSTM", "bias": True, "num_chunks": 1, "module": nn.ReLU(),
+    "unflattened_size": (2, 2), "num_layers": 1, "nhead": 2, "mode": "LSTM", "module": nn.ReLU(),
     "encoder_layer": nn.TransformerEncoderLayer(4, 2, 4), "decoder_layer": nn.TransformerDecoderLayer(4, 2, 4),
 }  # fmt: skip
 SPECIAL = {

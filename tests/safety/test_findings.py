@@ -157,8 +157,8 @@ def test_programs_that_module_would_turn_into_code():
         with pytest.raises(gp.UnsupportedValueError, match="paste into code"):
             gp.dumps(program)
     with_factory._state_dict = collections.defaultdict(list)
-    with pytest.raises(gp.GraphPickleError):
-        gp.loads(gp.dumps(with_factory))
+    with pytest.raises(gp.UnsupportedValueError, match="default_dict"):
+        gp.dumps(with_factory)
 
 
 def test_printing_calls_nothing_and_holds_no_text_as_a_shape():
