@@ -65,7 +65,14 @@ _define("size", torch.Size, mutable=False)
 _define("fixed_list", immutable_list, mutable=False)
 _define("fixed_dict", immutable_dict, mutable=False)
 
-encodes(tuple)(lambda encoder, value: encoder.intern(("tuple", *encoder.items(value))))
+
+@encodes(tuple)
+def _encode_tuple(encoder: Encoder, value: tuple[Any, ...]) -> Operand:
+    if len(value) == 2 and type(value[0]) is type(value[1]) is str:  # most nodes have such a pair in their metadata
+        return encoder.intern(("tuple", *value))
+    return encoder.intern(("tuple", *encoder.items(value)))
+
+
 decodes("tuple")(lambda _, *items: items)
 
 

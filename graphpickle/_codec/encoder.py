@@ -82,6 +82,8 @@ class Encoder:
 
     def reference(self, value: Any) -> int:
         """Like value(), for a column, which holds numbers alone."""
+        if type(value) is str:
+            return self.intern(("const", value))
         encode = self._encoders.get(type(value))
         operand = self.value(value) if encode is None else encode(self, value)
         return operand if type(operand) is int else self.intern(("const", operand))

@@ -22,21 +22,23 @@ class SymbolWriter:
         self._encoder = encoder
         self._table: Any = None
         self._rows: dict[tuple[Any, ...], int] = {}
-        self._extents: dict[Any, Extent] = {}
+        self._extents: dict[tuple[Any, ...], tuple[Extent, ...]] = {}
         self.graph: fx.Graph | None = None  # a bare symbol belongs to the ShapeEnv of the graph that it is found near
 
     def extents(self, values: Any) -> tuple[Extent, ...]:
-        known, identity = self._extents, fake_modes.size_identity
-        try:
-            return tuple([value if type(value) is int else known[identity(value)] for value in values])
-        except (KeyError, AttributeError):
-            return tuple([value if type(value) is int else self._extent(value) for value in values])
+        key = fake_modes.size_identities(values)
+        extents = self._extents.get(key)
+        if extents is None:
+            extents = self._extents[key] = tuple(
+                [value if type(value) is int else self._extent(value) for value in values]
+            )
+            self._encoder.keep_alive.append(values)
+        return extents
 
     def _extent(self, value: torch.SymInt) -> Extent:
         # torch may turn a symbolic size that has become constant into an int at any time, so it is saved as one.
         constant = getattr(getattr(value.node, "expr", None), "is_Integer", False)
-        extent = int(value.node.expr) if constant else ~self.number(value)
-        return self._extents.setdefault(fake_modes.size_identity(value), extent)
+        return int(value.node.expr) if constant else ~self.number(value)
 
     def number(self, value: Any) -> int:
         node = value.node

@@ -1,6 +1,5 @@
 """Making fake modes, and the settings that a saved one passes on. sympy is imported only when one is made."""
 
-import operator
 import types
 from typing import Any
 
@@ -20,8 +19,13 @@ _ENV_DEFAULTS = {
 SHAPE_ENV = "torch.fx.experimental.symbolic_shapes.ShapeEnv"
 VALUE_RANGES = "torch.utils._sympy.value_ranges.ValueRanges"
 
-# Equal for equal symbolic sizes. SymNode.expr is a Python property that applies the ShapeEnv's replacements.
-size_identity = operator.attrgetter("node._expr", "node.shape_env")
+
+def size_identities(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Equal only for equal sizes, as long as they are kept alive. sympy shares equal expressions, but hashes slowly."""
+    try:
+        return tuple([size if type(size) is int else (id(size.node._expr), id(size.node.shape_env)) for size in sizes])
+    except AttributeError:  # the ragged size of a real nested tensor has no expression
+        return (object(),)
 
 
 def settings_of(mode: Any) -> list[tuple[str, bool]]:
