@@ -105,7 +105,8 @@ def _is_reserved(owner: Any, name: str) -> bool:
 def _decode_attributes(_: Decoder, owner: Any, attributes: dict[str, Any]) -> None:
     if any(_is_reserved(owner, name) for name in attributes):
         raise InvalidPayloadError("a value has an attribute that hides one of its class")
-    vars(owner).update(attributes)
+    for name, value in attributes.items():
+        vars(owner).setdefault(name, value)  # a tensor from state_dict= keeps its own
 
 
 @encodes(slice, range)

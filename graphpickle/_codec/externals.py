@@ -148,6 +148,7 @@ class Externals:
     def bind_storages(self, views: list[View], memories: list[torch.Tensor | None]) -> dict[int, torch.Tensor]:
         """Fill in the external storages. Returns, by operand, the caller's tensors that can be used as they are."""
         tables, adopted = self._tables, {}
+        hooked = {entry[1] for entry in tables.values if entry[0] == "tensor_hooks"}  # the caller's must not gain hooks
         groups: dict[int, list[tuple[int, View, torch.Tensor]]] = {}
         for operand, given in self._given.items():
             if operand < 0:
@@ -155,13 +156,20 @@ class Externals:
                 groups.setdefault(tables.tensor_storages[~operand], []).append((operand, view, given))
         for storage, group in groups.items():
             kind = tables.storage_kinds[tables.storages[storage]]
-            device = parse_device(kind.device)
-            if kind.source == rows.EXTERNAL and _fits_in_place(group, kind.nbytes, device):
+            # A model that was traced without weights gets them where they are.
+            device = group[0][2].device if kind.source == rows.META else parse_device(kind.device)
+            if kind.source != rows.DATA and _fits_in_place(group, kind.nbytes, device):
                 memories[storage] = storage_bytes(group[0][2])
-                adopted.update({operand: given for operand, view, given in group if _has_flags(given, view.flags)})
+                adopted.update(
+                    {
+                        operand: given
+                        for operand, view, given in group
+                        if _has_flags(given, view.flags) and operand not in hooked
+                    }
+                )
                 continue
             memory = memories[storage]
-            if memory is None:
+            if memory is None or kind.source == rows.META:
                 memory = memories[storage] = _zeros(kind.nbytes, device)
             for _, view, given in group:
                 copy_values(with_flags(real_view(memory, view), view.flags & _LAZY_BITS), given)

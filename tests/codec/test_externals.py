@@ -95,3 +95,19 @@ def test_a_fake_module_runs_under_its_mode(tensors, how):
 def test_stored_data_stays_real_when_only_a_mode_is_given():
     gm = traced()
     assert gp.differences(gm, gp.loads(gp.dumps(gm), fake_mode=FakeTensorMode())) == []
+
+
+@pytest.mark.parametrize("without_weights", [lambda: torch.device("meta"), FakeTensorMode])
+def test_a_model_traced_without_weights_gets_real_ones(without_weights):
+    with without_weights():
+        empty = traced()
+    real = traced()
+    assert gp.differences(real, gp.loads(gp.dumps(empty, EXTERNAL), state_dict=real.state_dict())) == []
+
+
+def test_the_callers_tensors_gain_no_hooks():
+    gm = traced()
+    weight = gm.get_parameter("0.weight")
+    weight.register_hook(torch.neg)
+    loaded = gp.loads(gp.dumps(gm, EXTERNAL), state_dict=gm.state_dict(keep_vars=True))
+    assert [len(tensor._backward_hooks) for tensor in (weight, loaded.get_parameter("0.weight"))] == [1, 1]
