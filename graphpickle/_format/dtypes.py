@@ -3,7 +3,7 @@
 _BY_SIZE = {
     1: (
         "bool int8 uint8 qint8 quint8 quint2x4 quint4x2 bits8 bits1x8 bits2x4 bits4x2 float4_e2m1fn_x2 "
-        "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu "
+        "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e5m3fnu float8_e8m0fnu "
         "int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7"
     ),
     2: "int16 uint16 bits16 float16 bfloat16",

@@ -88,7 +88,8 @@ def is_operator_binding(candidate: object, name: str) -> bool:
 
 def hidden_binding_path(candidate: object, name: str) -> str | None:
     """The path below torch._C of a C function that a Python wrapper of the same name hides, as with torch.norm."""
-    return f"_VariableFunctions.{name}" if getattr(torch._C._VariableFunctions, name, None) is candidate else None
+    is_hidden = getattr(torch._C._VariableFunctions, name, None) is candidate and vars(torch).get(name) is not candidate
+    return f"_VariableFunctions.{name}" if is_hidden else None
 
 
 def is_torch_operator(operator: Any) -> bool:

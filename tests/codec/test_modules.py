@@ -210,6 +210,8 @@ FIRST_USES = {
 
 @pytest.mark.parametrize("use", FIRST_USES)
 def test_any_first_use_finds_the_generated_code(use):
+    if use == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
     gm = fx.symbolic_trace(Holder(lambda m, x: m.layer(x).relu(), layer=nn.Linear(2, 2)))
     torch._dynamo.reset()
     assert FIRST_USES[use](gp.loads(gp.dumps(gm))) == FIRST_USES[use](gm)
