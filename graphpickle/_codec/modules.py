@@ -247,13 +247,13 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
     for position in range(0, len(flat), 2):
         name, table = flat[position], flat[position + 1]
         state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
-        kind = _MEMBER_TYPES.get(name)
+        kind: Any = _MEMBER_TYPES.get(name)
         for key, member in table.items() if kind else ():
             if (
                 type(key) is not str
                 or (key[:2] == "__" and text.is_dunder(key))
                 or not (member is None or isinstance(member, kind))
-            ):  # type: ignore[arg-type]
+            ):
                 raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")
     if isinstance(module, nn.RNNBase) and not modules.names_recurrent_weights(state):
         raise InvalidPayloadError("a recurrent layer does not list its weights")
