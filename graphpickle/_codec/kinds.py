@@ -7,6 +7,7 @@ from graphpickle._codec import (  # noqa: F401
     externals,
     fake_modes,
     graphs,
+    hooks,
     metadata,
     modules,
     objects,

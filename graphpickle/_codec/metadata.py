@@ -107,8 +107,9 @@ class MetadataWriter:
                 if type(key) is not str:
                     raise UnsupportedValueError("its key is not a string.")
                 column.append(encode(meta[key]))
-            except (UnsupportedValueError, RecursionError) as error:
-                self._left_out[id(meta), key] = getattr(error, "reason", "it is nested too deeply.")
+            except Exception as error:  # whatever torch or a user's class raises, the graph can still be saved
+                is_ours = isinstance(error, UnsupportedValueError)
+                self._left_out[id(meta), key] = error.reason if is_ours else f"{error!r:.200}."  # type: ignore[attr-defined]
                 column.append(0)
         return column
 

@@ -1,15 +1,15 @@
 """Modules and GraphModules: first an empty instance, so that cycles can reach it, and then its state."""
 
-import collections
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict
-from torch.utils.hooks import RemovableHandle
 
 from graphpickle._codec.decoder import Decoder, decodes, expect
-from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._codec.encoder import Encoder, encodes_instances
+from graphpickle._codec.hooks import encode_hooks
+from graphpickle._codec.module_paths import path_problem
 from graphpickle._codec.references import expect_class
 from graphpickle._codec.symbols import SymbolWriter
 from graphpickle._format import text
@@ -20,15 +20,12 @@ from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 _MEMBER_TYPES = {modules.PARAMETERS: torch.Tensor, modules.BUFFERS: torch.Tensor, modules.CHILDREN: nn.Module}
 _PLAIN_DUNDERS = ("__name__", "__doc__", "__constants__", "__annotations__", "__orig_class__")
-_INTERNAL_MODULES = ("sympy", "torch.utils._sympy", "torch.fx.experimental.symbolic_shapes", "torch.export.exported")
-_MISSING = object()
 
 
 class ModuleWriter:
     def __init__(self, _: Encoder) -> None:
         self.graph_modules: list[tuple[int, fx.GraphModule]] = []
         self.owner: fx.GraphModule | None = None  # the nearest GraphModule above what is being written
-        self.hook_ids: dict[int, int] = {}
 
 
 @encodes_instances(torch.jit.ScriptModule, "torch._dynamo.eval_frame.OptimizedModule")
@@ -57,11 +54,11 @@ def _encode_module(encoder: Encoder, module: nn.Module) -> Operand:
 def _encode_graph_module(encoder: Encoder, module: fx.GraphModule, cls: type) -> int:
     writer, symbols = encoder.part(ModuleWriter), encoder.part(SymbolWriter)
     class_name = "GraphModule" if encoder.canonical else modules.instance_class(module).__name__
-    if not class_name.isprintable():
-        raise UnsupportedValueError(f"its class name {class_name!r} is not one line of text. Rename it.")
+    if (name := _unprintable_name(module, class_name)) is not None:
+        raise UnsupportedValueError(f"print_readable would write the name {name!r} as code. Rename it.")
     shell = _encode_shell(encoder, module, ("graph_module", encoder.value(cls), class_name))
     writer.graph_modules.append((shell, module))
-    if problem := _path_problem(module, module.graph):
+    if problem := path_problem(module, module.graph):
         raise UnsupportedValueError(f"{problem[1]}. Add it, or remove the node.", f".graph[{problem[0]!r}].target")
     graph = encoder.at(".graph", module.graph)
     encoder.tables.needs_fake_values |= programs.checks_inputs_by_metadata(module)
@@ -105,7 +102,7 @@ def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[
             operands += name, encoder.add(("dict", *_members(encoder, _in_order(encoder, cls, name, table))))
         else:
             try:
-                operands += name, _encode_hooks(encoder, table) if name in modules.HOOK_TABLES else encoder.value(table)
+                operands += name, encode_hooks(encoder, table) if name in modules.HOOK_TABLES else encoder.value(table)
             except UnsupportedValueError as error:
                 raise error.inside(f".{name}") from None
     ordered = dict(sorted(attributes.items())) if encoder.canonical else attributes
@@ -148,48 +145,6 @@ def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
     )
 
 
-def _path_problem(module: nn.Module, graph: fx.Graph) -> tuple[str, str] | None:
-    """The first node whose path leads to nothing that the module declares, and why."""
-    for node in (*graph.find_nodes(op="get_attr", sort=False), *graph.find_nodes(op="call_module", sort=False)):
-        found: Any = module
-        for name in str(node.target).split("."):
-            found = _member(found, name) if isinstance(found, nn.Module) else _MISSING
-        if found is _MISSING:
-            return node.name, f"the module declares no {node.target!r}"
-        if node.op == "get_attr" and not isinstance(found, torch.Tensor) and _opens_internals(found):
-            return node.name, f"{node.target!r} is a {type(found).__name__}, through which a graph could run any code"
-    return None
-
-
-def _opens_internals(value: Any) -> bool:
-    """Whether a listed method of the value evaluates text, or reads any attribute."""
-    if isinstance(value, dict | list | tuple | set | frozenset):
-        return any(map(_opens_internals, value.items() if isinstance(value, dict) else value))
-    return (
-        type(value).__module__.startswith(_INTERNAL_MODULES)
-        or isinstance(value, nn.ParameterDict | fx.Graph | fx.Node)
-        or type(value).__name__ in ("GetAttrKey", "FakeTensorMode")
-    )
-
-
-def _member(module: nn.Module, name: str) -> Any:
-    cls = type(module)
-    if name.isdigit() or (name not in modules.GENERATED and not hasattr(cls, name)):
-        return modules.member(module, name, _MISSING)
-    # What a class defines is found before any child or tensor of that name.
-    if name in modules.reserved_names(modules.declared_class(module)):
-        return _MISSING
-    found = modules.member(module, name, _MISSING)
-    is_computed = found is _MISSING and (name in modules.parametrized_names(module) or _users_class_defines(cls, name))
-    return None if is_computed else found
-
-
-def _users_class_defines(cls: type, name: str) -> bool:
-    return any(
-        name in vars(base) for base in cls.__mro__ if base.__module__.partition(".")[0] not in ("torch", "builtins")
-    )
-
-
 @decodes("module")
 def _decode_module(_: Decoder, cls: Any) -> nn.Module:
     if issubclass(expect_class(cls, nn.Module, "a module"), fx.GraphModule):
@@ -201,16 +156,15 @@ def _decode_module(_: Decoder, cls: Any) -> nn.Module:
 
 @decodes("graph_module")
 def _decode_graph_module(_: Decoder, cls: Any, class_name: str) -> fx.GraphModule:
-    if not expect(class_name, str, "a GraphModule's name").isprintable():
-        raise InvalidPayloadError("a GraphModule's name is not one line of text")
     return modules.new_graph_module(expect_class(cls, fx.GraphModule, "a GraphModule"), class_name)
 
 
 @decodes("parametrized")
 def _decode_parametrized(_: Decoder, module: nn.Module, *names: str) -> None:
-    if not all(type(name) is str and not text.is_dunder(name) for name in names):
-        raise InvalidPayloadError("the name of a parametrized tensor is malformed")
-    modules.parametrize_class(expect(module, nn.Module, "a parametrized module"), list(names))
+    # A property of such a name would hand torch a stand-in for its own attribute, such as the graph.
+    if any(text.is_dunder(name) or modules.is_internal(module, name) for name in names):
+        raise InvalidPayloadError("a parametrized tensor has a reserved name")
+    modules.parametrize_class(module, list(names))
 
 
 class CheckedAttributes(set[tuple[type, int]]):
@@ -229,7 +183,7 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
         modules.attach_graph(module, expect(graph, fx.Graph, "a graph"))
         vars(module).update(codegen.tree_specs(graph))
         derived = {*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(graph)}
-        decoder.final_checks.append(lambda: _check_paths(module, graph))
+        decoder.final_checks.append(lambda: _check_names(module, graph))
     if type(attributes) is tuple and modules.has_users_setstate(cls):
         module.__setstate__(*attributes)
         return
@@ -261,40 +215,15 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
         module.__setstate__(state)
 
 
-def _check_paths(module: nn.Module, graph: fx.Graph) -> None:
-    if problem := _path_problem(module, graph):
+def _unprintable_name(module: nn.Module, class_name: str) -> str | None:
+    """print_readable writes each of these names after the word `class`."""
+    children = vars(module)[modules.CHILDREN].items()
+    names = [class_name, *(name for name, child in children if isinstance(child, fx.GraphModule))]
+    return next((name for name in names if not text.is_class_name(name)), None)
+
+
+def _check_names(module: nn.Module, graph: fx.Graph) -> None:
+    if _unprintable_name(module, type(module).__name__) is not None:
+        raise InvalidPayloadError("a GraphModule's name would become code when it is printed")
+    if problem := path_problem(module, graph):
         raise InvalidPayloadError(problem[1], f"[{problem[0]!r}].target")
-
-
-def _hook_id(encoder: Encoder, number: int) -> int:
-    """Hook ids count up through a process, so they are numbered anew in a payload, and again when it loads."""
-    ids = encoder.part(ModuleWriter).hook_ids
-    return encoder.intern(("hook_id", ids.setdefault(number, len(ids))))
-
-
-def _encode_hooks(encoder: Encoder, hooks: dict[int, Any]) -> int:
-    def entry() -> tuple[Any, ...]:
-        pairs = zip(hooks, encoder.items(hooks.values(), lambda index: f"[{list(hooks)[index]}]"), strict=True)
-        return "ordered_dict", *[part for key, hook in pairs for part in (_hook_id(encoder, key), hook)]
-
-    return encoder.shared(hooks, entry)
-
-
-decodes("hook_id")(lambda _, number: modules.new_hook_id())
-
-
-@encodes(RemovableHandle)
-def _encode_handle(encoder: Encoder, handle: RemovableHandle) -> Operand:
-    tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
-    operands = [_encode_hooks(encoder, table) if table else None for table in tables]
-    return encoder.shared(handle, lambda: ("hook_handle", _hook_id(encoder, handle.id), *operands))
-
-
-@decodes("hook_handle")
-def _decode_handle(_: Decoder, number: int, *tables: Any) -> RemovableHandle:
-    extra: list[Any]
-    hooks: Any
-    hooks, *extra = [collections.OrderedDict() if table is None else table for table in tables]
-    handle = RemovableHandle(hooks, extra_dict=extra)
-    handle.id = expect(number, int, "a hook's id")
-    return handle

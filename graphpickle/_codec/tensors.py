@@ -100,7 +100,13 @@ def with_grad_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
 
 
 def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Entry:
-    return (kind, *encoder.items(_PARTS[kind](tensor), lambda _: ""))
+    try:
+        parts = _PARTS[kind](tensor)
+    except RuntimeError as error:
+        raise UnsupportedValueError(
+            f"torch cannot take this {kind} tensor apart ({error!s:.200}). Use a dense one."
+        ) from error
+    return (kind, *encoder.items(parts, lambda _: ""))
 
 
 def _sizes(values: Any) -> Any:

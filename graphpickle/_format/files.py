@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from graphpickle._format.pages import start_writing_back
 from graphpickle.errors import FileError, MissingFileError, UsageError
 
 PathLike = str | bytes | os.PathLike
 
+_WRITE_BACK_BYTES = 8 << 20
 _REMEDIES = {
     errno.ENOENT: "Check the path, and that its folder exists.",
     errno.ENOSPC: "Free some space and try again.",
@@ -44,6 +46,18 @@ def file_errors(action: str, name: object) -> Iterator[None]:
         raise ours from error
 
 
+class _EagerWriter(io.BufferedWriter):
+    _waiting = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        self._waiting += count
+        if self._waiting >= _WRITE_BACK_BYTES:
+            self._waiting = 0
+            start_writing_back(self.fileno())
+        return count
+
+
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """A file that replaces `path` whole, and durably, once the block ends without an error."""
@@ -56,7 +70,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         target = Path(os.path.realpath(named))  # a link keeps pointing at the new content
         temporary = target.with_name(f".gpk-{secrets.token_hex(8)}.tmp")
         try:
-            with open(temporary, "xb") as file:
+            with _EagerWriter(io.FileIO(temporary, "x")) as file:
                 if target.exists():  # a private file stays private
                     os.chmod(temporary, stat.S_IMODE(target.stat().st_mode))
                 yield file

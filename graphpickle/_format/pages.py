@@ -1,4 +1,4 @@
-"""Fresh memory costs a page fault for every 4 KiB, which takes longer than filling it. Linux can do better."""
+"""Advice to Linux about pages. A fault for every 4 KiB of fresh memory takes longer than filling it does."""
 
 import ctypes
 import io
@@ -7,7 +7,8 @@ import sys
 
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23
-_madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" else None
+_SYNC_FILE_RANGE_WRITE = 2
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def prefer_huge_pages(address: int, length: int) -> None:
@@ -23,8 +24,14 @@ def prepare_for_writing(address: int, length: int) -> None:
 def _advise(address: int, length: int, advice: int) -> None:
     """A kernel that does not know the advice refuses it, which changes nothing."""
     skipped = -address % mmap.PAGESIZE
-    if _madvise is not None and length > skipped:
-        _madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length - skipped), advice)
+    if _libc is not None and length > skipped:
+        _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(length - skipped), advice)
+
+
+def start_writing_back(descriptor: int) -> None:
+    """Let the disk work while the rest is being written, so that little is left for fsync to wait for."""
+    if _libc is not None:
+        _libc.sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def roomy_buffer(length: int) -> io.BytesIO:

@@ -39,6 +39,11 @@ def is_attribute_path(text: object) -> bool:
     )
 
 
+def is_class_name(text: str) -> bool:
+    """Whether the text can neither end nor hide the rest of the line `class <text>(torch.nn.Module):`."""
+    return text.isprintable() and ":" not in text and "#" not in text
+
+
 def is_dotted_name(text: object) -> bool:
     return type(text) is str and all(map(is_identifier, text.split(".")))
 

@@ -105,6 +105,15 @@ def parametrize_class(module: nn.Module, names: list[str]) -> None:
         parametrize._inject_property(module, name)
 
 
+def is_internal(module: nn.Module, name: str) -> bool:
+    of_a_graph_module = name in DERIVED_MODULE_ATTRIBUTES or name in ("_in_spec", "_out_spec")
+    return (
+        name in _BLANK
+        or name in reserved_names(type(module))
+        or (of_a_graph_module and isinstance(module, fx.GraphModule))
+    )
+
+
 def member(module: nn.Module, name: str, missing: object) -> Any:
     """The parameter, buffer, child or plain attribute of that name, found without running any code."""
     state = vars(module)

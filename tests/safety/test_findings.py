@@ -62,6 +62,12 @@ def fresh(*entry):
     return entry
 
 
+def parametrized():
+    return nn.utils.parametrize.register_parametrization(
+        holding(marker=nn.Parameter(torch.ones(1))), "marker", nn.Tanh()
+    )
+
+
 INSTANCE, MODULE = ("new", NAMESPACE), ("module", ("name", "torch.nn", "LSTM"))
 HUGE_TREE, MANY_BYTES = doubled(24), ("const", bytes(1 << 21))
 REFUSED = {
@@ -70,6 +76,9 @@ REFUSED = {
     "a state of false slots": lambda: adding(("state", INSTANCE, ("tuple", None, ("dict", "__dict__", ("dict",))))),
     "a second state": lambda: adding(("state", INSTANCE, ("dict",)), ("state", INSTANCE, ("dict", "a", None))),
     "a second module state": lambda: adding(("module_state", 1, None, ("fixed_dict", "_graph", None)), to=holding()),
+    "a property in place of the graph": lambda: with_text_replaced(gp.dumps(parametrized()), "marker", "_graph"),
+    "a class name that is code": lambda: with_text_replaced(gp.dumps(holding()), "<lambda>", "A(1/0): pass #"),
+    "a child's name that is code": lambda: with_text_replaced(gp.dumps(holding(child=holding())), "child", "A(1/0): #"),
     "an object posing as keywords": lambda: adding(("partial", ("name", "torch", "relu"), ("tuple",), INSTANCE)),
     "a bound mode switch": lambda: adding(("partial", SWITCH, ("tuple", TRUE), ("dict",))),
     "a range as a shape": lambda: adding(
@@ -103,6 +112,10 @@ def test_is_refused(name):
     with pytest.raises((gp.InvalidPayloadError, gp.LimitError, gp.UntrustedError)) as raised:
         gp.loads(REFUSED[name]())
     assert "TypeError" not in str(raised.value)  # a rule refused it, and not an accident
+
+
+def test_a_graph_module_may_have_a_parametrization_of_its_own():
+    assert gp.loads(gp.dumps(parametrized())).marker == torch.ones(1).tanh()
 
 
 def test_metadata_cannot_call_its_way_to_eval():

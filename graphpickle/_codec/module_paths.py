@@ -1,0 +1,53 @@
+"""What the paths of get_attr and call_module nodes may lead to."""
+
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from graphpickle._torch import modules
+
+_INTERNAL_MODULES = ("sympy", "torch.utils._sympy", "torch.fx.experimental.symbolic_shapes", "torch.export.exported")
+_MISSING = object()
+
+
+def path_problem(module: nn.Module, graph: fx.Graph) -> tuple[str, str] | None:
+    """The first node whose path leads to nothing that the module declares, and why."""
+    for node in (*graph.find_nodes(op="get_attr", sort=False), *graph.find_nodes(op="call_module", sort=False)):
+        found: Any = module
+        for name in str(node.target).split("."):
+            found = _member(found, name) if isinstance(found, nn.Module) else _MISSING
+        if found is _MISSING:
+            return node.name, f"the module declares no {node.target!r}"
+        if node.op == "get_attr" and not isinstance(found, torch.Tensor) and _opens_internals(found):
+            return node.name, f"{node.target!r} is a {type(found).__name__}, through which a graph could run any code"
+    return None
+
+
+def _opens_internals(value: Any) -> bool:
+    """Whether a listed method of the value evaluates text, or reads any attribute."""
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        return any(map(_opens_internals, value.items() if isinstance(value, dict) else value))
+    return (
+        type(value).__module__.startswith(_INTERNAL_MODULES)
+        or isinstance(value, nn.ParameterDict | fx.Graph | fx.Node)
+        or type(value).__name__ in ("GetAttrKey", "FakeTensorMode")
+    )
+
+
+def _member(module: nn.Module, name: str) -> Any:
+    cls = type(module)
+    if name.isdigit() or (name not in modules.GENERATED and not hasattr(cls, name)):
+        return modules.member(module, name, _MISSING)
+    # What a class defines is found before any child or tensor of that name.
+    if name in modules.reserved_names(modules.declared_class(module)):
+        return _MISSING
+    found = modules.member(module, name, _MISSING)
+    is_computed = found is _MISSING and (name in modules.parametrized_names(module) or _users_class_defines(cls, name))
+    return None if is_computed else found
+
+
+def _users_class_defines(cls: type, name: str) -> bool:
+    return any(
+        name in vars(base) for base in cls.__mro__ if base.__module__.partition(".")[0] not in ("torch", "builtins")
+    )
