@@ -107,11 +107,8 @@ def parametrize_class(module: nn.Module, names: list[str]) -> None:
 
 def is_internal(module: nn.Module, name: str) -> bool:
     of_a_graph_module = name in DERIVED_MODULE_ATTRIBUTES or name in ("_in_spec", "_out_spec")
-    return (
-        name in _BLANK
-        or name in reserved_names(type(module))
-        or (of_a_graph_module and isinstance(module, fx.GraphModule))
-    )
+    cls: type = type(module)
+    return name in _BLANK or name in reserved_names(cls) or (of_a_graph_module and isinstance(module, fx.GraphModule))
 
 
 def member(module: nn.Module, name: str, missing: object) -> Any:
