@@ -31,7 +31,8 @@ def as_pairs(flat: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
         raise ValueError("a key has no value")
     if len(flat) > 2 * _MAX_EQUAL_HASHES:
         _spread(flat[::2])
-    return zip(flat[::2], flat[1::2])  # noqa: B905  (the keyword makes the call several times slower)
+    items = iter(flat)
+    return zip(items, items)  # noqa: B905  (the keyword makes the call several times slower)
 
 
 def _set_order(item: Any) -> tuple[str, str]:

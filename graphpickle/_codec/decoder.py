@@ -62,9 +62,11 @@ class Decoder:
         objects = self.objects
         for position, entry in enumerate(self.tables.values[start:end], start):
             self.position = position
-            tag, *fields = entry
-            if tag not in LITERAL_TAGS:
-                for index, operand in enumerate(fields):  # in place: a comprehension costs a call for each entry
-                    if type(operand) is int:
-                        fields[index] = objects[operand]
-            objects[position] = _DECODERS[tag](self, *fields)
+            if entry[0] in LITERAL_TAGS:
+                arguments = list(entry)
+            else:
+                arguments = []
+                for operand in entry:  # a comprehension would cost a call for each entry
+                    arguments.append(objects[operand] if type(operand) is int else operand)
+            arguments[0] = self  # in place of the tag
+            objects[position] = _DECODERS[entry[0]](*arguments)

@@ -147,6 +147,8 @@ class Externals:
 
     def bind_storages(self, views: list[View], memories: list[torch.Tensor | None]) -> dict[int, torch.Tensor]:
         """Fill in the external storages. Returns, by operand, the caller's tensors that can be used as they are."""
+        if not self._given:
+            return {}
         tables, adopted = self._tables, {}
         hooked = {entry[1] for entry in tables.values if entry[0] == "tensor_hooks"}  # the caller's must not gain hooks
         groups: dict[int, list[tuple[int, View, torch.Tensor]]] = {}

@@ -6,6 +6,7 @@ import torch
 from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict
 
+from graphpickle._codec.containers import as_pairs
 from graphpickle._codec.decoder import Decoder, decodes, expect
 from graphpickle._codec.encoder import Encoder, encodes_instances
 from graphpickle._codec.hooks import encode_hooks
@@ -19,6 +20,7 @@ from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 _MEMBER_TYPES = {modules.PARAMETERS: torch.Tensor, modules.BUFFERS: torch.Tensor, modules.CHILDREN: nn.Module}
+_NO_NAMES: frozenset[str] = frozenset()
 _PLAIN_DUNDERS = ("__name__", "__doc__", "__constants__", "__annotations__", "__orig_class__")
 
 
@@ -177,12 +179,12 @@ class CheckedAttributes(set[tuple[type, int]]):
 @decodes("module_state")
 def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, attributes: Any, *flat: Any) -> None:
     cls: Any = type(module)
-    derived: set[str] = set()
+    derived = _NO_NAMES
     if graph is not None:
         cls = modules.declared_class(expect(module, fx.GraphModule, "the owner of a graph"))
         modules.attach_graph(module, expect(graph, fx.Graph, "a graph"))
         vars(module).update(codegen.tree_specs(graph))
-        derived = {*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(graph)}
+        derived = frozenset((*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(graph)))
         decoder.final_checks.append(lambda: _check_names(module, graph))
     if type(attributes) is tuple and modules.has_users_setstate(cls):
         module.__setstate__(*attributes)
@@ -198,14 +200,13 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
     sets_own_state = modules.has_own_setstate(cls)
     state = dict(vars(module)) if sets_own_state else vars(module)
     state.update(attributes)
-    for position in range(0, len(flat), 2):
-        name, table = flat[position], flat[position + 1]
+    for name, table in as_pairs(flat):
         state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
         kind: Any = _MEMBER_TYPES.get(name)
         for key, member in table.items() if kind else ():
             if (
                 type(key) is not str
-                or (key[:2] == "__" and text.is_dunder(key))
+                or ("__" in key and text.is_dunder(key))
                 or not (member is None or isinstance(member, kind))
             ):
                 raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")

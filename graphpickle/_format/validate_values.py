@@ -40,14 +40,15 @@ def validate_values(tables: Tables, limits: Limits) -> list[int]:
     sizes: list[int] = []
     depths: list[int] = []
     work = 0  # Shared entries can double in size at each level, and hashing or copying them visits every repeat.
+    max_values, max_depth = limits.max_values, limits.max_depth
     for index, entry in enumerate(tables.values):
-        tag, size, depth = entry[0], 1, 0
+        tag, size, depth = entry[0], 0, 0
         if tag not in COMPOSITE_TAGS:
-            size += _validate_literal(entry, tables)
+            size = 1 + _validate_literal(entry, tables)
         else:
-            for operand in entry[1:]:
+            for operand in entry:  # the tag counts for the entry itself
                 if type(operand) is str:
-                    size += 1 + (len(operand) >> 6)
+                    size += 1 if len(operand) < 64 else 1 + len(operand) // 64
                 elif type(operand) is int and 0 <= operand < index:
                     size += sizes[operand]
                     if depths[operand] > depth:
@@ -63,7 +64,7 @@ def validate_values(tables: Tables, limits: Limits) -> list[int]:
             if tag in TYPED_TAGS:
                 validate_operands(entry, kind_of)
                 work += 8 * size if tag in _COPYING else 0
-            if size > limits.max_values or work > limits.max_values or depth >= limits.max_depth:
+            if size > max_values or work > max_values or depth >= max_depth:
                 limits.enforce("max_values", max(size, work))
                 limits.enforce("max_depth", depth + 1)
         kinds.append(entry_kind(entry) if tag == "const" else tag)
