@@ -2,9 +2,6 @@
 
 import argparse
 import importlib
-import logging
-import sys
-import warnings
 from pathlib import Path
 
 SECTIONS = ("graphs", "fidelity", "weights", "scale")
@@ -17,9 +14,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(SECTIONS):
         parser.error(f"no section is called {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
-    sys.modules["dill"] = None  # type: ignore[assignment]  # with it, torch's GraphPickler is far slower
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
+    importlib.import_module("benchmarks.preamble")
     importlib.import_module("benchmarks.measuring").print_machine()
     for section in arguments.sections or SECTIONS:
         result = importlib.import_module(f"benchmarks.{section}").run()

@@ -5,7 +5,6 @@ includes every import that a method needs beyond those. Run as `python -m benchm
 """
 
 import argparse
-import compileall
 import os
 import statistics
 import subprocess
@@ -19,6 +18,7 @@ from typing import Any
 import torch
 
 import graphpickle
+from benchmarks.measuring import compile_package
 from benchmarks.workloads import Llama
 
 Method = Callable[[torch.nn.Module, torch.Tensor, Path], Any]
@@ -133,7 +133,7 @@ def main() -> None:
         return
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
-    compileall.compile_dir(Path(graphpickle.__file__).parent, quiet=1)  # as installing it would
+    compile_package()
     print(f"torch {torch.__version__}, {os.cpu_count()} cores\n")
     with tempfile.TemporaryDirectory() as folder:
         if arguments.only != "export":

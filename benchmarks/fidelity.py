@@ -1,6 +1,7 @@
 """How many of the hard graphs each serializer brings back the same."""
 
 import collections
+import multiprocessing
 
 import torch
 
@@ -30,8 +31,12 @@ def verdict(serializer: str, case: str) -> str:
 
 
 def run() -> None:
+    # A graph that fails inside a vmap or autocast region leaves it open, so each gets a process of its own.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.preamble", __name__, "torch._dynamo"])
     rows = []
-    for serializer in SERIALIZERS:
-        counts = collections.Counter(verdict(serializer, case) for case in CASES)
-        rows.append((serializer, *(counts[name] for name in VERDICTS)))
+    with context.Pool(maxtasksperchild=1) as pool:
+        for serializer in SERIALIZERS:
+            counts = collections.Counter(pool.starmap(verdict, [(serializer, case) for case in CASES], chunksize=1))
+            rows.append((serializer, *(counts[name] for name in VERDICTS)))
     print_table(f"Fidelity on {len(CASES)} hard graphs", ("Serializer", *VERDICTS), rows)

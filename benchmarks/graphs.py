@@ -10,7 +10,7 @@ import zstandard
 
 import graphpickle
 from benchmarks import workloads
-from benchmarks.measuring import best_times, in_fresh_process, milliseconds, print_table
+from benchmarks.measuring import best_times, compile_package, in_fresh_process, milliseconds, print_table
 from benchmarks.peers import EXPORT_SAVE, GRAPH_PICKLER, OURS, SERIALIZERS, ready_to_call
 
 LLAMA, CHAIN, CONV = "Exported Llama", "10,000-node chain", "Conv stack"
@@ -53,6 +53,7 @@ def measure(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> tup
 
 
 def first_results(payloads: dict[str, bytes], inputs: tuple[Any, ...]) -> dict[str, float]:
+    compile_package()
     with tempfile.TemporaryDirectory() as folder:
         torch.save(inputs, Path(folder, "inputs"))
         for serializer in (OURS, GRAPH_PICKLER):

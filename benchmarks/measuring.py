@@ -1,5 +1,6 @@
 """Timing rivals side by side, and printing the result."""
 
+import compileall
 import gc
 import json
 import os
@@ -27,6 +28,11 @@ def best_times(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str
             best[name] = min(best[name], time.perf_counter() - start)
             del result
     return best
+
+
+def compile_package() -> None:
+    """As installing it would. Otherwise a fresh process compiles our source, and not torch's."""
+    compileall.compile_dir(REPOSITORY / "graphpickle", quiet=1)
 
 
 def in_fresh_process(module: str, *arguments: object) -> Any:

@@ -1,15 +1,18 @@
 """Chunks of tensor data."""
 
 import io
+import struct
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphpickle as gp
-from graphpickle._format import packing
+from graphpickle._format import packing, planes
 from graphpickle._format.weights import CHUNK_BYTES, SMALL_BYTES
+from tests.support.payloads import documents_of, sealed
 
 NEAR_A_BOUNDARY = st.builds(
     int.__add__, st.sampled_from([4, 64, SMALL_BYTES // 4, SMALL_BYTES // 2, CHUNK_BYTES // 2]), st.integers(-4, 4)
@@ -39,6 +42,33 @@ def test_every_bit_pattern_of_a_float_survives_its_planes():
         payload = gp.dumps(patterns.view(dtype))
         assert len(payload) < patterns.nbytes / 2
         assert torch.equal(gp.loads(payload).view(torch.int16), patterns)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+@pytest.mark.parametrize("lowest", [0, 1, 120, 240])
+def test_every_exponent_survives_as_an_outlier_of_any_window(width, lowest):
+    generator = np.random.default_rng(0)
+    exponents = generator.integers(lowest, lowest + 16, 1 << 18)
+    exponents[np.linspace(0, len(exponents) - 1, 256).astype(int)] = range(256)
+    words = generator.integers(0, 1 << 32, len(exponents)) & ~(0xFF << 23) | exponents << 23
+    raw = (words >> 32 - 8 * width).astype(f"<u{width}").view(np.uint8)
+    split, out = planes.split(raw.data, width), bytearray(len(raw))
+    assert (split.window[0], len(split.window)) == (lowest, 1 + 5 * 240)
+    planes.join(split, memoryview(out))
+    assert out == raw.tobytes()
+
+
+@pytest.mark.parametrize(
+    "window", [bytes([241]), bytes(2), bytes([1]) + (1 << 14).to_bytes(4, "little") + bytes(1)], ids=range(3)
+)
+def test_a_forged_window_is_refused(window):
+    def forge(chunk):
+        *lengths, old = struct.unpack_from("<IIII", chunk)
+        return struct.pack("<IIII", *lengths, len(window)) + chunk[16:-old] + window
+
+    payload = gp.dumps(torch.ones(1 << 14))
+    with pytest.raises(gp.InvalidPayloadError, match="exponent"):
+        gp.loads(sealed(payload, documents_of(payload), forge))
 
 
 @given(st.lists(st.integers(-(2**31), 2**31 - 1)))

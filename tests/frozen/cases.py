@@ -91,9 +91,11 @@ def tensors():
 
 
 def large_tensors():
-    """One for each codec, and one that spans two chunks."""
+    """One for each codec, floats with and without a window of exponents, and one that spans two chunks."""
     ramp = (torch.arange(1 << 14) % 97).float()
-    return [ramp, ramp.bfloat16(), ramp.long(), torch.zeros((1 << 20) + 4, dtype=torch.uint8)]
+    narrow = (ramp - 48.3).index_put((torch.tensor([5, 9000]),), torch.tensor([0.0, 1e30]))
+    floats = [tensor.to(dtype) for tensor in (ramp, narrow) for dtype in (torch.float32, torch.bfloat16)]
+    return [*floats, ramp.long(), torch.zeros((1 << 20) + 4, dtype=torch.uint8)]
 
 
 def symbols():

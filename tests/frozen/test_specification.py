@@ -29,11 +29,16 @@ def column(data):
 def decoded(codec, stored, length):
     if codec < 2:
         return zstandard.decompress(stored) if codec else stored
-    count, planes, start = length // (2 if codec == 2 else 4), [], 12
-    for size, full in zip(struct.unpack_from("<III", stored), (count, count, length - 2 * count), strict=True):
+    count, planes, start = length // (2 if codec == 2 else 4), [], 16
+    sizes = struct.unpack_from("<IIII", stored)
+    for size, full in zip(sizes, (count // 2 if sizes[3] else count, count, length - 2 * count, sizes[3]), strict=True):
         plane = stored[start : (start := start + size)]
         planes.append(np.frombuffer(plane if size == full else zstandard.decompress(plane), np.uint8))
     exponent, rest = (plane.astype("<u2") for plane in planes[:2])
+    if len(window := planes[3]):
+        k = len(window) // 5
+        exponent = np.concatenate([exponent & 15, exponent >> 4]) + window[0]
+        exponent[window[1 : 1 + 4 * k].view("<u4")] = window[1 + 4 * k :]
     high = (rest & 0x80) << 8 | exponent << 7 | rest & 0x7F
     return (high if codec == 2 else np.stack([planes[2].view("<u2"), high], 1)).tobytes()
 
