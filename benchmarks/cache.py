@@ -6,7 +6,6 @@ includes every import that a method needs beyond those. Run as `python -m benchm
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -104,17 +103,19 @@ def compare_compilers(names: list[str], repeats: int, folder: Path) -> None:
         saved, inductor = folder / f"{name}-saved", folder / f"{name}-inductor"
         cold = measure(name, 2, saved, inductor)
         baseline = baseline or cold
-        warm = statistics.median(measure(name, 2, saved, inductor) for _ in range(repeats))
+        warm = min(measure(name, 2, saved, inductor) for _ in range(repeats))
         # torch.compile keeps nothing outside Inductor's directory, so without that it is cold.
         empty = (measure(name, 2, saved, folder / f"{name}-empty-{run}") for run in range(repeats))
-        moved = cold if name == "torch.compile" else statistics.median(empty)
+        moved = cold if name == "torch.compile" else min(empty)
         print(f"| {name} | {cold:.2f} | {warm:.2f} | {moved:.2f} | {baseline / moved:.1f}x |", flush=True)
 
 
 def compare_exporters(repeats: int, folder: Path) -> None:
-    plain, miss = (measure(name, 32, folder / "exports", folder / "inductor") for name in EXPORTERS)
-    hits = [measure("GraphCache.export", 32, folder / "exports", folder / "inductor") for _ in range(repeats)]
-    hit = statistics.median(hits)
+    miss = measure("GraphCache.export", 32, folder / "exports", folder / "inductor")
+    rounds = [
+        [measure(name, 32, folder / "exports", folder / "inductor") for name in EXPORTERS] for _ in range(repeats)
+    ]
+    plain, hit = map(min, zip(*rounds, strict=True))
     print("\nExport of a 32-layer Llama, in seconds\n")
     print("| torch.export | GraphCache miss | GraphCache hit | torch.export over the hit |\n|---|---|---|---|")
     print(f"| {plain:.2f} | {miss:.2f} | {hit:.2f} | {plain / hit:.1f}x |")
@@ -124,7 +125,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["compile", "export"])
     parser.add_argument("--no-peers", action="store_true", help="compare with torch.compile alone")
-    parser.add_argument("--repeats", type=int, default=1, help="warm runs to take the median of")
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the best of; cold compiles run once")
     parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
