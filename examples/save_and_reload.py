@@ -1,6 +1,7 @@
 """Export a pretrained ResNet-50, save its graph and weights, load them again, and compare the outputs."""
 
 import argparse
+import copy
 import sys
 import time
 
@@ -13,7 +14,8 @@ from graphpickle import GraphPickler, Options
 class Logits(torch.nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.model = AutoModelForImageClassification.from_pretrained(name).eval()
+        # Weights mapped from their file lie at odd addresses, where some CPU kernels round differently. Copies do not.
+        self.model = copy.deepcopy(AutoModelForImageClassification.from_pretrained(name).eval())
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         return self.model(pixels).logits

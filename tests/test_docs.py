@@ -25,5 +25,6 @@ def test_examples(name, tmp_path):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links(name):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", PAGES[name].read_text())
+    prose = re.sub(r"^```.*?^```", "", PAGES[name].read_text(), flags=re.M | re.S)
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", prose)
     assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []

@@ -6,6 +6,7 @@ A probe is a pair of strings that says how to observe one of them again, in any 
 import contextlib
 import cProfile
 import dis
+import gc
 import importlib
 import importlib.util
 import os
@@ -228,13 +229,21 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _is_incidental(frame: FrameType) -> bool:
-    """Whether a frame runs for an import, a log message, a finalizer or a search through every module."""
+    """Whether a frame runs for an import, a log message, the garbage collector or a search through every module."""
+    collector_callbacks = [_code_of(callback) for callback in gc.callbacks]
     return any(
         caller.f_code.co_name in ("_find_and_load", "__del__", "_showwarnmsg")
+        or caller.f_code in collector_callbacks
         or caller.f_globals.get("__name__") == "logging"
         or _answers_a_search(caller)
         for caller in _stack(frame)
     )
+
+
+def _code_of(callback: Any) -> CodeType | None:
+    """Of a function, a method, a partial or a callable object."""
+    function = getattr(callback, "func", callback)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
 def _answers_a_search(frame: FrameType) -> bool:

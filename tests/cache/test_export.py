@@ -1,5 +1,6 @@
 """`GraphCache.export` returns what torch.export would, without storing weights."""
 
+import gc
 import json
 import threading
 
@@ -25,6 +26,24 @@ class Model(nn.Module):
 
     def forward(self, x, *, scale=1.0):
         return self.norm(self.second(self.first(x))) @ self.table @ self.plain * torch.tensor([scale, 2.0]).sum()
+
+
+COLLECTIONS = 0
+
+
+def count_collections(phase, info):
+    global COLLECTIONS
+    COLLECTIONS += 1
+
+
+def test_callbacks_of_the_garbage_collector_are_no_part_of_the_key(cache):
+    gc.callbacks.append(count_collections)
+    try:
+        for _ in range(2):
+            cache.export(Model(), (X,))
+    finally:
+        gc.callbacks.remove(count_collections)
+    assert COLLECTIONS and cache.stats().hits == 1, cache.explain_miss()
 
 
 def test_a_hit_binds_the_live_models_own_tensors(folder, monkeypatch):

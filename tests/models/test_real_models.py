@@ -1,5 +1,7 @@
 """Real models load in a fresh process, and give identical outputs there."""
 
+import copy
+
 import pytest
 import torch
 from torch import fx, nn
@@ -40,7 +42,8 @@ def assert_same_in_a_fresh_process(folder, cases):
 class FirstOutput(nn.Module):
     def __init__(self, model, **options):
         super().__init__()
-        self.model, self.options = model.eval(), options
+        # The copy is aligned, as loaded weights are. MKL rounds differently at the addresses of a mapped file.
+        self.model, self.options = copy.deepcopy(model).eval(), options
 
     def forward(self, x):
         return self.model(x, **self.options)[0]
