@@ -181,6 +181,10 @@ def _request(
 class GraphPickler:
     """The same calls as static methods, as torch's own GraphPickler has them."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if args or kwargs:
+            raise UsageError("GraphPickler is no pickle.Pickler. Call GraphPickler.dump(obj, file, options).")
+
     dumps = staticmethod(dumps)
     dump = staticmethod(dump)
     loads = staticmethod(loads)

@@ -16,7 +16,7 @@ use_environment() {
     for python in "${PYTHON:-python3}" "$root/.venv/bin/python"; do
         if has_modules "$python" "${@:2}"; then return; fi
     done
-    echo "Installing into $root/.venv; torch is a large download." >&2
+    echo "Installing what is missing into $root/.venv. That can take minutes." >&2
     "$python" -m pip --version >/dev/null 2>&1 || python3 -m venv --clear "$root/.venv"
     "$python" -m pip install --quiet --editable "$root[$1]"
 }

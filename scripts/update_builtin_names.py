@@ -207,6 +207,8 @@ def other_types() -> Iterator[object]:
     yield from every_object("collections.abc", "Callable Iterable Mapping Sequence")
     yield from every_object("torch", "Tensor SymInt SymFloat SymBool layout memory_format Generator Tag nn.Parameter")
     yield from (torch.nn.Parameter, torch.nn.utils.rnn.PackedSequence)
+    legacy = " ".join(f"{dtype}Tensor" for dtype in "BFloat16 Bool Byte Char Double Float Half Int Long Short".split())
+    yield from (*every_object("torch", legacy), *every_object("torch.cuda", legacy))
     yield from torch.return_types.all_return_types
     yield from every_object("torch._subclasses.fake_tensor", "FakeTensor")
     yield from every_object("torch._subclasses.functional_tensor", "FunctionalTensor")

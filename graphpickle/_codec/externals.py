@@ -19,6 +19,8 @@ from graphpickle._torch import pytrees, tensors
 from graphpickle.errors import StateDictError, UnsupportedValueError, UsageError
 
 _LAZY_BITS = rows.CONJUGATE | rows.NEGATIVE
+# Tracing turns a tensor that the code makes into a buffer of this name, which no checkpoint of the model has.
+_TRACED_CONSTANT = "_tensor_constant"
 
 
 def state_of(root: Any) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def leave_out_externals(encoder: Encoder, state: dict[str, Any]) -> None:
         for key, operand in held.items()
         if operand is None or operand < 0 or tables.tag(operand) == "external"
     ]
-    supplied = {id(value) for value in state.values()}
+    supplied = {id(value) for key, value in state.items() if not _is_traced_constant(key)}
     kinds: dict[int, int] = {}
     for storage, views in enumerate(encoder.part(TensorWriter).views):
         index = tables.storages[storage]
@@ -73,6 +75,10 @@ def leave_out_externals(encoder: Encoder, state: dict[str, Any]) -> None:
                 kinds[index] = len(tables.storage_kinds)
                 tables.storage_kinds.append(kind._replace(source=rows.EXTERNAL))
             tables.storages[storage] = kinds[index]
+
+
+def _is_traced_constant(key: str) -> bool:
+    return key.rpartition(".")[2].startswith(_TRACED_CONSTANT)
 
 
 def _fills(tensor: torch.Tensor, nbytes: int) -> bool:
@@ -112,7 +118,9 @@ class Externals:
     def _take(self, operand: int | str, keys: list[str], views: list[View]) -> str | None:
         present = [key for key in keys if key in self._state]
         if not present:
-            return f"{keys[0]!r} is missing"
+            return (
+                None if all(map(_is_traced_constant, keys)) and self._is_stored(operand) else f"{keys[0]!r} is missing"
+            )
         if isinstance(operand, str):
             return None
         if operand < 0:
@@ -144,6 +152,12 @@ class Externals:
             and not tensors.is_fake(given)
             and (device == "meta" or not given.is_meta)
         )
+
+    def _is_stored(self, operand: int | str) -> bool:
+        tables = self._tables
+        if isinstance(operand, str) or operand >= 0:
+            return False
+        return tables.storage_kinds[tables.storages[tables.tensor_storages[~operand]]].source == rows.DATA
 
     def bind_storages(self, views: list[View], memories: list[torch.Tensor | None]) -> dict[int, torch.Tensor]:
         """Fill in the external storages. Returns, by operand, the caller's tensors that can be used as they are."""

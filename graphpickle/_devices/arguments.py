@@ -82,12 +82,12 @@ def uses_default_device(call: Call) -> bool:
     if call.kwargs.get("device") is not None or call.kwargs.get("out") is not None:
         return False
     if call.name in _CONVERTERS:  # a tensor stays where it is
-        return isinstance(call.argument(0, "data"), tuple | list | int | float)
+        return isinstance(call.argument(0, "data"), tuple | list | range | int | float | complex)
     if operator_behind(call.name) == "aten.normal":  # its other overloads take tensors, and no device
         return call.argument(2, "size") is not None
-    return call.name == "torch.tensor" or any(
-        map(device_operators.makes_tensor_from_nothing, overloads_behind(call.name))
-    )
+    if call.name == "torch.tensor" or call.name.startswith("torch.signal.windows."):
+        return True
+    return any(map(device_operators.makes_tensor_from_nothing, overloads_behind(call.name)))
 
 
 def move_arguments(node: fx.Node, moves: Moves, accelerator: str) -> None:

@@ -86,6 +86,8 @@ def _plain(tables: Tables, operand: Operand) -> Any:
         return tables.constant(operand)
     if tag in ("tuple", "fixed_list", "size"):
         return tuple(_plain(tables, item) for item in items)
+    if tag == "range":
+        return range(0)  # only its type is asked for
     if tag in ("name", "operator"):
         return Named(".".join(items) if tag == "name" else OPERATOR_PREFIX + items[0])
     if tag == "device":

@@ -80,7 +80,7 @@ def require_present(device: str) -> None:
     require_known(device)
     if not is_present(device):
         raise DeviceError(
-            f"the payload has data for {device}, and this machine has no such device. "
+            f"tensor data is to be placed on {device}, and this machine has no such device. "
             'Pass device="cpu" to run it here, or fake=True for shapes alone.'
         )
 

@@ -73,6 +73,8 @@ class Refusals:
         for name in given if call.method != "type" else ():
             if find_rule(name, self._moves) or self._of_function(name):
                 return f"it wraps {name.removeprefix(OPERATOR_PREFIX)}, which cannot be translated inside it"
+        if own == "torch.Tensor":  # As a constructor it is torch.FloatTensor; as an argument, a mere class.
+            own = "torch.FloatTensor"
         return self._of_function(own) or autocast.autocast_problem(call, self._moves, self._turned_on)
 
     def _of_function(self, name: str) -> str | None:

@@ -73,5 +73,5 @@ def _drop_gradients(tables: rows.Tables, devices: set[str]) -> None:
             f"the fake tensors on {', '.join(sorted(devices))} are loaded with requires_grad=False: "
             "autograd would abort the process, since this torch has no support for that device here.",
             GraphPickleWarning,
-            stacklevel=6,
+            stacklevel=7,
         )

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import dis
 import itertools
+import random
 import re
 import sys
 import weakref
@@ -166,7 +167,11 @@ def capturing(dynamic: bool | None) -> Iterator[None]:
         dynamo_timed("fullgraph_capture"),
         torch.random.fork_rng(devices=[]),
     ):
-        yield
+        state = random.getstate()  # Dynamo draws an example for each call of `random` that it traces.
+        try:
+            yield
+        finally:
+            random.setstate(state)
 
 
 def is_graph_break(error: Exception) -> bool:

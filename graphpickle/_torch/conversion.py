@@ -54,8 +54,15 @@ def _recorded(node: fx.Node) -> Any:
 
 def _dynamic_sizes(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return {dim: Dim.AUTO for dim, size in enumerate(value.shape) if isinstance(size, torch.SymInt)} or None
-    return Dim.AUTO if isinstance(value, torch.SymInt) else None
+        return {dim: _dimension(size) for dim, size in enumerate(value.shape) if isinstance(size, torch.SymInt)} or None
+    return _dimension(value) if isinstance(value, torch.SymInt) else None
+
+
+def _dimension(size: torch.SymInt) -> Any:
+    """With the bounds of the capture, outside which the graph may compute something else than the model."""
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    least, most = (int(end) if end.is_Integer and end >= 0 else None for end in (bounds.lower, bounds.upper))
+    return Dim.AUTO(min=least, max=most)
 
 
 def _concrete(value: Any) -> Any:

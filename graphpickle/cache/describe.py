@@ -120,6 +120,18 @@ def foreign_functions(namespace: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def stand_ins(namespace: Mapping[str, Any]) -> dict[str, str]:
+    """What a namespace of torch holds under another name than its own, or from another package."""
+    foreign = foreign_functions(namespace)
+    return {
+        name: f"{value.__module__}.{value.__qualname__}"
+        for name, value in list(namespace.items())
+        if isinstance(value, type | FunctionType | BuiltinFunctionType)
+        and not name.startswith("_")
+        and (value.__name__ != name or name in foreign)
+    }
+
+
 class _Markers:
     def __init__(self) -> None:
         self.open = False
@@ -161,7 +173,8 @@ class _Walk:
         if is_toolchain(cls.__module__) and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls:
             self.classes += cls.__bases__
             patches = foreign_functions(vars(cls))
-            return cls.__qualname__ + self.text(patches) if patches else ""
+            forward = getattr(vars(cls).get("forward"), "__qualname__", "")  # It may be another layer's.
+            return cls.__qualname__ + forward + self.text(patches) if patches or forward else ""
         if not cls.__flags__ & _HEAP_TYPE:
             return ""
         members = {

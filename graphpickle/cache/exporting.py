@@ -16,7 +16,7 @@ from graphpickle._torch import compile_state, compile_values
 from graphpickle._torch.compile_module import CompiledModule, original
 from graphpickle._torch.compile_values import Uncacheable
 from graphpickle.cache import reads
-from graphpickle.cache.describe import Describer, attributes
+from graphpickle.cache.describe import Describer, attributes, stand_ins
 from graphpickle.cache.environment import environment, identify, setting_text
 from graphpickle.cache.payloads import load_trusting
 from graphpickle.cache.store import Found, Store
@@ -106,6 +106,8 @@ class _Request:
             raise Uncacheable(unusual)
         describe = self.describe
         parts = environment(describe, compiled=False)
+        for namespace in (torch, nn, nn.functional):  # No probe watches what torch's own layers call.
+            parts[f"what is patched into {namespace.__name__}"] = describe(sorted(stand_ins(vars(namespace)).items()))
         for name, value in self.options.items():
             if name == "dynamic_shapes":
                 value = compile_values.resolve_dynamic_shapes(value, self.model, self.args, self.kwargs)
@@ -159,5 +161,6 @@ class _Request:
         inner, metadata = compile_values.inner_tensors(value)
         others = {name: extra for name, extra in compile_values.extras(value).items() if name not in inner}
         outline = (*compile_values.tensor_geometry(value), value.storage_offset(), *compile_values.tensor_kind(value))
+        outline += (value.is_leaf and value.grad is not None,)
         parts = [repr(outline), self.describe(type(value)), self.describe(others), self.describe(metadata)]
         return " ".join([*parts, *compile_values.shape_marks(value), *map(self._outline, inner.values())])

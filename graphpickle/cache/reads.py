@@ -3,6 +3,7 @@
 A probe is a pair of strings that says how to observe one of them again, in any process.
 """
 
+import builtins
 import contextlib
 import cProfile
 import dis
@@ -26,6 +27,13 @@ from graphpickle.cache.origins import code_digest, digest, is_installed, is_tool
 Probe = tuple[str, str]
 
 _ENVIRON_LOOKUP = type(os.environ).__getitem__.__code__
+_ENVIRON_LISTING = type(os.environ).__iter__.__code__
+# Globals of the toolchain that give a model more than the versions settle.
+_SURROUNDINGS = {
+    "sys:argv": lambda: list(sys.argv),
+    "os:cpu_count": os.cpu_count,
+    "torch:get_num_threads": torch.get_num_threads,
+}
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 
@@ -34,6 +42,10 @@ def observe(probe: Probe, describe: Describer, may_import: bool) -> str:
     kind, subject = probe
     if kind == "environment variable":
         return describe(os.environ.get(subject))
+    if kind == "the whole environment":
+        return describe(sorted(os.environ.items()))
+    if kind == "global" and subject in _SURROUNDINGS:
+        return describe(_SURROUNDINGS[subject]())
     if kind == "device":
         return compile_state.device_model(subject)
     if kind == "which are one object among":
@@ -56,7 +68,11 @@ def observe(probe: Probe, describe: Describer, may_import: bool) -> str:
         return describe(foreign_functions({name: namespace.get(name)}).get(name))
     if isinstance(namespace.get(name), ModuleType):  # What is read from it has probes of its own.
         return f"module {namespace[name].__name__}"
-    return describe(namespace[name]) if name in namespace else "undefined"
+    if name in namespace:
+        return describe(namespace[name])
+    builtin = vars(builtins).get(name)
+    is_users = name in vars(builtins) and (not callable(builtin) or foreign_functions({name: builtin}))
+    return f"builtin {describe(builtin)}" if is_users else "undefined"
 
 
 class Reads:
@@ -138,9 +154,12 @@ class Reads:
     def _on_call(self, frame: FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals
         try:
-            if code is _ENVIRON_LOOKUP:
+            if code is _ENVIRON_LOOKUP or code is _ENVIRON_LISTING:
                 if _asked_by_model(frame) and not _is_incidental(frame):
-                    self.add(("environment variable", frame.f_locals["key"]))
+                    is_one = code is _ENVIRON_LOOKUP
+                    self.add(
+                        ("environment variable", frame.f_locals["key"]) if is_one else ("the whole environment", "")
+                    )
                 return
             if inlined := compile_state.code_entering_dynamo(frame):
                 code, namespace = inlined

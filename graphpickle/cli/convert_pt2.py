@@ -20,6 +20,7 @@ from graphpickle.cli.loading import sole_graph
 from graphpickle.cli.remedies import first_line
 from graphpickle.errors import ConversionError, GraphPickleWarning
 
+_MARKERS = ("archive_format", "serialized_exported_program.json")
 _EXTRA = re.compile(r"[^/]*/extra/.")
 
 
@@ -27,6 +28,8 @@ def read(name: str) -> ExportedProgram:
     with open_input(name) as file:
         if not zipfile.is_zipfile(file):
             raise ConversionError(f"{name} is not a whole .pt2 archive. Pass a file that torch.export.save wrote.")
+        if not any(entry.endswith(_MARKERS) for entry in zipfile.ZipFile(file).namelist()):
+            raise ConversionError(f"{name} is another kind of zip file. Pass a file that torch.export.save wrote.")
         file.seek(0)
         terminal.report("note", f"reading a .pt2 trusts it: torch.export.load can run code that {name} holds.")
         with _torch_errors(
@@ -56,7 +59,7 @@ def write(root: Any, name: str) -> None:
     with open_output(name) as out:
         out.write(archive.getbuffer())
     if program is not graph:
-        terminal.report("warning", "the GraphModule was traced again, and now accepts only inputs like its examples.")
+        terminal.report("warning", "the GraphModule was traced again; sizes that were not symbolic are now fixed.")
     elif graph is not root:
         terminal.report("warning", "a .pt2 holds the program alone; what was saved beside it is left out.")
 

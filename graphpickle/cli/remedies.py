@@ -7,7 +7,14 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from graphpickle.errors import ConversionError, GraphPickleError, GraphPickleWarning, MissingNameError, PayloadError
+from graphpickle.errors import (
+    ConversionError,
+    GraphPickleError,
+    GraphPickleWarning,
+    MissingNameError,
+    PayloadError,
+    StateDictError,
+)
 
 _MOST_LISTED = 3
 _FLAGS = {
@@ -53,6 +60,10 @@ def explain(error: Exception) -> list[str]:
         text = re.sub(pattern, flag, text)
     if "file_name" in vars(error):
         text = f"{vars(error)['file_name']}: {text}"
+    if isinstance(error, StateDictError) and not os.environ.get("GRAPHPICKLE_DEBUG"):
+        problems, _, remedy = text.rpartition(". ")
+        listed = problems.split("; ")
+        text = f"{'; '.join(listed[:_MOST_LISTED])}{'; and more' * (len(listed) > _MOST_LISTED)}. {remedy}"
     return _condensed(text) if isinstance(error, ConversionError | GraphPickleWarning) else [text]
 
 

@@ -138,7 +138,8 @@ class _Brief(reprlib.Repr):
         if isinstance(x, (list, dict)):
             return self.repr1(list(x) if isinstance(x, list) else dict(x), level)
         if isinstance(x, (torch.nn.Module, fx.Graph, torch.export.ExportedProgram)):
-            return f"a {_printable(type(x).__name__)}"
+            name = _printable(type(x).__name__)
+            return f"{'an' if name.startswith(tuple('AEIOU')) else 'a'} {name}"
         if callable(x) and not isinstance(x, enum.Enum) and hasattr(x, "__name__") and not hasattr(x, "__origin__"):
             return _printable(stable_name(x))
         if type(x).__repr__ is object.__repr__:

@@ -1,5 +1,6 @@
 """Each step defines the program anew and opens the cache anew, as a later process would."""
 
+import builtins
 import contextlib
 import importlib
 import platform
@@ -206,6 +207,37 @@ def test_export_follows_code_that_dynamo_cannot(source, define, folder):
         cache = GraphCache(folder)
         assert torch.equal(run("export", cache, define(source, value, "export"), X), X * value)
         assert counts(cache) == expected, cache.explain_miss()
+
+
+@pytest.mark.parametrize(
+    ("body", "change"),
+    [
+        ("nn.functional.gelu(x)", lambda patch, _: patch.setattr(nn.functional, "gelu", nn.functional.silu)),
+        ("nn.GELU()(x)", lambda patch, _: patch.setattr(nn.functional, "gelu", lambda x, approximate: -x)),
+        ("nn.ReLU()(x)", lambda patch, _: patch.setattr(nn, "ReLU", nn.Tanh)),
+        ("self.layer(x)", lambda patch, _: patch.setattr(nn.PReLU, "forward", nn.Tanh.forward)),
+        ("x * int(os.environ.copy().get('CASE_NEW', 1))", lambda patch, _: patch.setenv("CASE_NEW", "3")),
+        ("x * len(sys.argv)", lambda patch, _: patch.setattr(sys, "argv", [*sys.argv, "--big"])),
+        ("x * CASE_BUILTIN", lambda patch, _: patch.setattr(builtins, "CASE_BUILTIN", 3)),
+        ("x if self.layer.weight.grad is None else -x", lambda _, model: model.layer(X).sum().backward()),
+    ],
+)
+def test_export_sees_changes_outside_the_users_modules(body, change, define, cache, monkeypatch):
+    monkeypatch.setattr(builtins, "CASE_BUILTIN", 2, raising=False)
+    model = define(f"import sys\nclass Model(nn.Module):\n def forward(self, x): return {body}", 0, "export")
+    model.layer = nn.PReLU()
+    before = [run("export", cache, model, X) for _ in range(2)]
+    assert counts(cache) == (1, 1), cache.explain_miss()
+    change(monkeypatch, model)
+    assert torch.equal(run("export", cache, model, X), model(X)) and not torch.equal(model(X), before[0])
+
+
+def test_compiling_draws_no_random_numbers_of_its_own(define, cache):
+    function = define("import random\ndef f(x): return x * random.random()", 0, "compile")
+    expected = [function(X) for _ in range(3)]
+    random.seed(0)
+    fast = cache.compile(function, backend="eager")
+    torch.testing.assert_close([fast(X) for _ in range(3)], expected)
 
 
 def test_a_global_that_the_trace_itself_changes(define, folder):

@@ -212,7 +212,7 @@ def test_flexflow(cli):
         ("sparse.gpk out.ff", "holds 0 GraphModules"),
         ("w.safetensors out.pt2", "holds no graph"),
         ("junk.pt2 out.gpk", "not a whole .pt2"),
-        ("saved.pt2 out.gpk", "cannot read saved.pt2"),
+        ("saved.pt2 out.gpk", "saved.pt2 is another kind of zip file"),
         ("a.ff out.gpk", "cannot be read back"),
     ],
 )
@@ -228,3 +228,17 @@ def test_refusals_name_their_cause_and_write_nothing(cli, arguments, cause):
     before = sorted(os.listdir())
     assert cause in cli("convert", *arguments.split()).error
     assert sorted(os.listdir()) == before
+
+
+def test_a_graph_module_keeps_the_bounds_of_its_sizes(cli):
+    graphpickle.dump(program().module(), "a.gpk")
+    assert cli("convert", "a.gpk", "a.pt2").status == 0
+    assert [bounds.upper for bounds in torch.export.load("a.pt2").range_constraints.values()] == [99]
+
+
+def test_the_weights_of_another_model_get_a_short_error(cli):
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(40)))
+    graphpickle.dump(torch.fx.symbolic_trace(layers), "a.gpk", Options(tensors="external"))
+    safetensors.save_file({"other": torch.ones(2)}, "w.safetensors")
+    status, _, err = cli("convert", "a.gpk", "b.gpk", "--weights", "w.safetensors")
+    assert status and "'0.weight' is missing" in err and "Pass the weights" in err and len(err) < 300

@@ -65,6 +65,18 @@ def test_a_view_outside_the_state_dict_follows_the_supplied_weight():
     assert torch.equal(gp.loads(gp.dumps(gm, EXTERNAL), state_dict=other).row, other["0.weight"][3])
 
 
+def test_a_constant_of_the_trace_needs_no_key():
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.arange(4.0)
+
+    model, x = Shifted(4, 4), torch.ones(4)
+    payload = gp.dumps(fx.symbolic_trace(model), EXTERNAL)
+    assert torch.equal(gp.loads(payload, state_dict=model.state_dict())(x), model(x))
+    replaced = gp.loads(payload, state_dict={**model.state_dict(), "_tensor_constant0": torch.zeros(4)})
+    assert torch.equal(replaced(x), nn.Linear.forward(model, x))
+
+
 def test_packed_weights_are_replaced_too():
     (gm, args), (other, _) = CASES["quantized_modules"](), CASES["quantized_modules"]()
     other.conv.set_weight_bias(other.conv.weight(), other.conv.bias() + 1)

@@ -83,6 +83,8 @@ ON_THE_CPU = {
     "literal": lambda x: call(x, torch.tensor, [1.0, 2.0]),
     "converted_literal": lambda x: call(x, torch.as_tensor, [1.0, 2.0]),
     "normal": lambda x: torch.normal(call(x, torch.normal, 0.0, 1.0, (3,)), 1.0),
+    "converted_range": lambda x: call(x, torch.as_tensor, range(3)),
+    "window": lambda x: call(x, torch.signal.windows.hann, 4),
     "frequencies": lambda x: call(x, torch.fft.fftfreq, 4),
 }
 
@@ -92,6 +94,14 @@ def test_what_the_cpu_made_by_default_follows_the_graph(name):
     gm = by_hand(ON_THE_CPU[name], torch.ones(3), device=None)
     assert moved(gm, "meta")(torch.ones(3, device="meta")).is_meta
     assert moved(gm, "cpu").code == gm.code
+
+
+@pytest.mark.parametrize("constructor", [torch.Tensor, torch.LongTensor, torch.BoolTensor])
+def test_a_legacy_constructor_needs_no_trust_and_stays_on_the_cpu(constructor):
+    payload = graphpickle.dumps(by_hand(lambda x: x * call(x, constructor, [1, 0, 1]), torch.ones(3), device=None))
+    assert graphpickle.loads(payload)(torch.ones(3)).tolist() == [1, 0, 1]
+    with pytest.raises(DeviceError, match="works only on cpu"):
+        graphpickle.loads(payload, device="meta")
 
 
 def test_text_that_only_looks_like_a_device_stays():

@@ -33,7 +33,7 @@ def to_flexflow(gm: fx.GraphModule | ExportedProgram, *, strict: bool = True) ->
     if translation.inexact:
         heading = "FlexFlow would compute something else at these nodes"
         if strict:
-            remedy = "Change them, or pass strict=False to write the nearest lines."
+            remedy = "Change these nodes, or pass strict=False to write the nearest lines."
             raise ConversionError(_report(heading, translation, translation.inexact, remedy))
         message = _report(heading, translation, translation.inexact, "The nearest lines were written.")
         warnings.warn(message, GraphPickleWarning, stacklevel=2)
