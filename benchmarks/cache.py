@@ -18,10 +18,9 @@ import torch
 
 import graphpickle
 from benchmarks.measuring import compile_package
-from benchmarks.workloads import Llama
+from benchmarks.workloads import LLAMA_SHAPES, Llama
 
 Method = Callable[[torch.nn.Module, torch.Tensor, Path], Any]
-SHAPES = ({1: torch.export.Dim("length", min=2, max=512)},)
 
 
 def graph_cache(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
@@ -57,11 +56,11 @@ def aot_compile(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
 
 
 def torch_export(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
-    return torch.export.export(model, (ids,), dynamic_shapes=SHAPES)
+    return torch.export.export(model, (ids,), dynamic_shapes=LLAMA_SHAPES)
 
 
 def cached_export(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
-    return graphpickle.GraphCache(saved).export(model, (ids,), dynamic_shapes=SHAPES)
+    return graphpickle.GraphCache(saved).export(model, (ids,), dynamic_shapes=LLAMA_SHAPES)
 
 
 COMPILERS: dict[str, Method] = {

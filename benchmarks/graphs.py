@@ -26,9 +26,8 @@ Ratio = tuple[str, float, float]  # what, measured, the least that the project a
 def as_program(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
     """What torch.export.save is given. Exporting is not timed."""
     if name == LLAMA:
-        shapes = ({1: torch.export.Dim("length", min=2, max=512)},)
         with torch.no_grad():
-            return torch.export.export(workloads.Llama(), (inputs[-1],), dynamic_shapes=shapes)
+            return torch.export.export(workloads.Llama(), (inputs[-1],), dynamic_shapes=workloads.LLAMA_SHAPES)
     return torch.export.export(gm, inputs)
 
 

@@ -96,7 +96,10 @@ LISTED_FUNCTIONS = {
         set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled is_autocast_enabled get_autocast_dtype
         _is_functional_tensor _is_all_true _is_any_true
     """,
-    "torch._C": "_log_api_usage_once _set_grad_enabled _set_fwd_grad_enabled _set_deterministic_algorithms",
+    "torch._C": """
+        _log_api_usage_once _set_grad_enabled _set_fwd_grad_enabled _set_deterministic_algorithms _enter_dual_level
+        _exit_dual_level
+    """,
     "torch._C._autograd": """
         _saved_tensors_hooks_disable _saved_tensors_hooks_enable _unsafe_set_version_counter _get_data_attr
     """,

@@ -58,7 +58,7 @@ def _dynamic_sizes(value: Any) -> Any:
     return _dimension(value) if isinstance(value, torch.SymInt) else None
 
 
-def _dimension(size: torch.SymInt) -> Any:
+def _dimension(size: Any) -> Any:
     """With the bounds of the capture, outside which the graph may compute something else than the model."""
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     least, most = (int(end) if end.is_Integer and end >= 0 else None for end in (bounds.lower, bounds.upper))

@@ -114,14 +114,14 @@ def test_llama_hits_in_a_fresh_process(folder):
     pytest.importorskip("transformers")
     code = """
         import json, sys, torch
-        from benchmarks.workloads import Llama
+        from benchmarks.workloads import LLAMA_SHAPES, Llama
         from graphpickle.cache.graph_cache import GraphCache
 
         cache, model, ids = GraphCache(sys.argv[1]), Llama(1), torch.randint(64, (1, 9))
         torch.manual_seed(int(sys.argv[2]))
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data.normal_(std=0.1)
-        program = cache.export(model, (ids,), dynamic_shapes=({1: torch.export.Dim("length", min=2, max=512)},))
+        program = cache.export(model, (ids,), dynamic_shapes=LLAMA_SHAPES)
         torch.testing.assert_close(program.module()(ids[:, :5]), model(ids[:, :5]))
         print(json.dumps([cache.stats().hits, cache.explain_miss()]))
     """

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import fx
+from torch.fx.tensor_type import Dyn, TensorType
 from torch.nn.attention import SDPBackend
 
 import graphpickle as gp
@@ -73,9 +74,13 @@ CONSTANTS = [
 ]
 
 
-@pytest.mark.parametrize("constant", CONSTANTS, ids=ascii)
+@pytest.mark.parametrize("constant", CONSTANTS, ids=lambda value: type(value).__name__)
 def test_constants_in_arguments(constant):
-    round_trip(returning(constant), trusted=TRUSTED)
+    try:
+        gm = returning(constant)
+    except SyntaxError:
+        pytest.skip("this torch cannot print the constant into a GraphModule's code")
+    round_trip(gm, trusted=TRUSTED)
 
 
 def test_equal_constants_of_different_types_stay_apart():
@@ -178,7 +183,7 @@ ANNOTATIONS = [
     *(
         tuple[torch.Tensor, int],
         list[int] | None,
-        torch.fx.tensor_type.TensorType((1, torch.fx.tensor_type.Dyn)),
+        TensorType((1, Dyn)),
     ),
 ]
 

@@ -77,8 +77,6 @@ def test_torchvision_classifiers_through_symbolic_trace(tmp_path):
 @pytest.mark.parametrize("layers", [2, pytest.param(32, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("build", [workloads.llama_dynamo, workloads.llama_export])
 def test_llama_at_two_sequence_lengths(build, layers, tmp_path):
-    if build is workloads.llama_export and torch.__version__ < "2.12":
-        pytest.skip("this torch cannot export the Llama with a bounded length")
     gm, inputs = build(layers)
 
     def at_length(length):

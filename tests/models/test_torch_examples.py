@@ -75,9 +75,8 @@ def test_one_sample_of_every_operator(mode):
                 loaded, inputs = round_trip((gm, tensors))
                 assert loaded.code == gm.code
                 # Some operators, such as empty, give other values on each call.
-                if not op.has_nondeterministic_output and not gp.differences(
-                    outcome(gm, tensors), outcome(gm, tensors)
-                ):
+                varies = "empty" in op.name or getattr(op, "has_nondeterministic_output", False)
+                if not varies and not gp.differences(outcome(gm, tensors), outcome(gm, tensors)):
                     assert gp.differences(outcome(gm, tensors), outcome(loaded, inputs)) == []
             except Exception as error:
                 failures[op.full_name] = str(error)[:300]
