@@ -4,7 +4,6 @@ import contextlib
 import errno
 import io
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from pathlib import Path
@@ -63,16 +62,17 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """A file that replaces `path` whole, and durably, once the block ends without an error."""
     named = clean_path(path)
     with file_errors("write", named):
-        if named.exists() and not named.is_file():  # a pipe or a device must not be replaced; a folder fails here
+        old_mode = _mode_of(named)  # read once, since another process may remove the file at any time
+        if old_mode and not stat.S_ISREG(old_mode):  # a pipe or a device must not be replaced; a folder fails here
             with open(named, "wb") as file:
                 yield file
             return
         target = Path(os.path.realpath(named))  # a link keeps pointing at the new content
-        temporary = target.with_name(f".gpk-{secrets.token_hex(8)}.tmp")
+        temporary = target.with_name(f".gpk-{os.urandom(8).hex()}.tmp")
         try:
             with _EagerWriter(io.FileIO(temporary, "x")) as file:
-                if target.exists():  # a private file stays private
-                    os.chmod(temporary, stat.S_IMODE(target.stat().st_mode))
+                if old_mode:  # a private file stays private
+                    os.chmod(temporary, stat.S_IMODE(old_mode))
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -81,6 +81,13 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             temporary.unlink(missing_ok=True)
             raise
         _sync_folder(target.parent)
+
+
+def _mode_of(path: Path) -> int | None:
+    try:
+        return os.stat(path).st_mode
+    except FileNotFoundError:
+        return None
 
 
 def write_fully(file: Any, data: bytes | memoryview) -> None:

@@ -114,6 +114,30 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(error, tmp_path):
     assert (os.listdir(tmp_path), gp.load(tmp_path / "a")) == (["a"], "old")
 
 
+@pytest.mark.parametrize("looks", [1, 2, 3, 4])
+def test_another_process_may_remove_the_old_file_at_any_time(looks, tmp_path, monkeypatch):
+    path, real_stat, seen, visible = tmp_path / "a.gpk", os.stat, [], []
+    gp.dump("old", path)
+    old = path.read_bytes()
+
+    def stat_then_remove(name, **options):
+        status = real_stat(name, **options)
+        if str(name) == str(path):
+            seen.append(name)
+            if len(seen) == looks:
+                os.unlink(name)
+        return status
+
+    def look(*_):
+        visible.extend(file.read_bytes() for file in tmp_path.iterdir() if file == path)
+
+    monkeypatch.setattr(os, "stat", stat_then_remove)
+    gp.dump(torch.ones(4), path, progress=look)
+    monkeypatch.undo()
+    assert seen and set(visible) <= {old}
+    assert torch.equal(gp.load(path), torch.ones(4))
+
+
 def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path):
     gp.dump("old", tmp_path / "a")
     run_python(
