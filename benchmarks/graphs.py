@@ -53,14 +53,13 @@ def measure(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> tup
 
 def first_results(payloads: dict[str, bytes], inputs: tuple[Any, ...]) -> dict[str, float]:
     compile_package()
+    rivals = (OURS, GRAPH_PICKLER)
     with tempfile.TemporaryDirectory() as folder:
         torch.save(inputs, Path(folder, "inputs"))
-        for serializer in (OURS, GRAPH_PICKLER):
+        for serializer in rivals:
             Path(folder, serializer).write_bytes(payloads[serializer])
-        return {
-            s: min(in_fresh_process("benchmarks.first_result", folder, s) for _ in range(3))
-            for s in (OURS, GRAPH_PICKLER)
-        }
+        rounds = [[in_fresh_process("benchmarks.first_result", folder, s) for s in rivals] for _ in range(5)]
+    return dict(zip(rivals, map(min, zip(*rounds, strict=True)), strict=True))
 
 
 def run() -> list[Ratio]:
