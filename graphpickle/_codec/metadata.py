@@ -19,7 +19,7 @@ from graphpickle._codec.references import KeptByName
 from graphpickle._codec.symbols import SymbolWriter
 from graphpickle._format.grammar import LITERAL_TAGS
 from graphpickle._format.tables import ModuleMetadata, NodeMetadata, Operand, Tables
-from graphpickle._torch import codegen, provenance
+from graphpickle._torch import codegen, fake_modes, provenance
 from graphpickle._torch.transient import TRANSIENT_MODULE_META, TRANSIENT_NODE_META
 from graphpickle.errors import DeviceError, LimitError, UnsupportedValueError, UntrustedError
 
@@ -42,8 +42,8 @@ class MetadataWriter:
         self._encoder = encoder
         self._stacks: dict[tuple[Any, ...], int] = {}
         self._frames: dict[Any, Operand] = {}
-        self._descriptions: dict[tuple[Any, ...], int] = {}
-        self._extents = encoder.part(SymbolWriter).extents
+        self._descriptions: dict[tuple[Operand, ...], int] = {}
+        self._descriptions_seen: dict[tuple[Any, ...], int] = {}
         # Dynamo and NodeSource tell modules and graphs apart by id(). These numbers take its place.
         self._module_numbers: dict[str, int] = {}
         self._graph_numbers: dict[int, int] = {}
@@ -166,25 +166,18 @@ class MetadataWriter:
         """Nearly every node has a meta["tensor_meta"] of its own, and few of them differ."""
         encoder = self._encoder
         shape, dtype, requires_grad, stride, memory_format, is_quantized, qparams = described
-        key = None
-        if qparams == {} and type(stride) is tuple and isinstance(shape, tuple):
-            try:
-                key = (
-                    type(shape),
-                    len(shape),
-                    self._extents((*shape, *stride)),
-                    dtype,
-                    requires_grad,
-                    memory_format,
-                    is_quantized,
-                )
-                if key in self._descriptions:
-                    return self._descriptions[key]
-            except (AttributeError, TypeError):  # filled by hand with something else than sizes
-                key = None
-        index = encoder.intern(("named_tuple", encoder.value(TensorMetadata), *encoder.items(described)))
-        if key is not None:
-            self._descriptions[key] = index
+        if qparams != {} or type(stride) is not tuple or not isinstance(shape, tuple):
+            return encoder.intern(("named_tuple", encoder.value(TensorMetadata), *encoder.items(described)))
+        sizes = fake_modes.size_identities((*shape, *stride))
+        key = (type(shape), len(shape), sizes, dtype, requires_grad, memory_format, is_quantized)
+        index = self._descriptions_seen.get(key)
+        if index is None:
+            # Equal sizes may be different objects, and what is shared must not depend on that.
+            fields = (encoder.value(TensorMetadata), *encoder.items(described[:-1]))
+            if fields not in self._descriptions:
+                self._descriptions[fields] = encoder.intern(("named_tuple", *fields, encoder.value(qparams)))
+            index = self._descriptions_seen[key] = self._descriptions[fields]
+            encoder.keep_alive.append(described)
         return index
 
 

@@ -6,7 +6,8 @@ import threading
 import pytest
 import torch
 from torch import fx, nn
-from torch.fx.passes.shape_prop import ShapeProp
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes.shape_prop import ShapeProp, TensorMetadata
 
 import graphpickle as gp
 from tests.inputs.hard_graphs import CASES, Gate, Holder, via_dynamo
@@ -155,3 +156,17 @@ def test_addresses_stay_out_of_provenance():
     gm = torch._dynamo.export(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))(torch.ones(2))[0]
     assert " at 0x" in str([source.target for node in gm.graph.nodes for source in node.meta.get("from_node", ())])
     assert " at 0x" not in str(tables_of(gp.dumps(round_trip(gm))).values)
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_descriptions_that_differ_in_one_size_stay_apart(direction):
+    symbol = ShapeEnv().create_unbacked_symint()
+    sizes = [symbol, -1, symbol - symbol + 4, 4][::direction]
+    gm = fx.symbolic_trace(lambda x: x.relu().neg())
+    for node, size in zip(gm.graph.nodes, sizes, strict=True):
+        node.meta["tensor_meta"] = TensorMetadata(torch.Size([size]), torch.float32, False, (1,), None, False, {})
+    payload = gp.dumps(gm)
+    loaded = gp.loads(payload)
+    found = [node.meta["tensor_meta"].shape[0] for node in loaded.graph.nodes]
+    assert [(type(size), str(size)) for size in found] == [(type(size), str(size)) for size in sizes]
+    assert gp.dumps(loaded) == payload
