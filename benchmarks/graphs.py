@@ -48,7 +48,7 @@ def measure(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> tup
         if name == LLAMA and steps is rivals:
             steps[f"{serializer} ready"] = lambda s=serializer: ready_to_call(s, SERIALIZERS[s].load(payloads[s]))
     rivals[f"{OURS} bare"] = functools.partial(graphpickle.loads, payloads[OURS], meta=False)
-    return best_times(rivals, 30 if name == CONV else 5) | best_times(slow_rivals, 1), payloads
+    return best_times(rivals, 30 if name == CONV else 10) | best_times(slow_rivals, 1), payloads
 
 
 def first_results(payloads: dict[str, bytes], inputs: tuple[Any, ...]) -> dict[str, float]:
