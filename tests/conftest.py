@@ -1,6 +1,7 @@
-"""Device and sweep switches of the test suite."""
+"""Device and sweep switches of the test suite, and what keeps its tests apart."""
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
@@ -11,6 +12,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def without_hooks_of_failed_exports():
+    """When an export fails, torch 2.11 leaves a global hook behind that breaks later strict exports."""
+    yield
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    for key in [key for key, hook in hooks.items() if hook.__name__ == "_map_assigned_buffer_to_proxy"]:
+        del hooks[key]
 
 
 def device_name(text):
