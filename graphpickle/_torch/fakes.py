@@ -17,7 +17,9 @@ _DEVICE_QUERY = torch.ops.prim.device.default
 
 
 def meta_storage(nbytes: Any) -> torch.UntypedStorage:
-    return torch.empty((nbytes,), dtype=torch.uint8, device=_META).untyped_storage()
+    # torch checks that the size is not negative, and would add that to the guards that were saved.
+    with nbytes.node.shape_env.suppress_guards() if isinstance(nbytes, torch.SymInt) else contextlib.nullcontext():
+        return torch.empty((nbytes,), dtype=torch.uint8, device=_META).untyped_storage()
 
 
 def meta_view(storage: torch.UntypedStorage, dtype: torch.dtype, shape: Any, stride: Any, offset: Any) -> torch.Tensor:

@@ -150,3 +150,13 @@ def test_inductor_compiles_a_loaded_graph_with_dynamic_shapes(front_end):
         x = torch.randn(size)
         (result,) = compiled(*[x if torch.is_tensor(example) else size for example in examples])
         torch.testing.assert_close(result, fn(x)[0])
+
+
+def test_loading_adds_no_guard_on_the_size_of_a_storage():
+    mode = new_mode()
+    x = dynamic(mode, 5, 3)
+    with mode:
+        saved = x.new_empty([2 * x.shape[1] + x.shape[0] - 7] * 3)
+    loaded = round_trip(saved)
+    guards = [[str(guard.expr) for guard in t.fake_mode.shape_env.guards] for t in (saved, loaded)]
+    assert guards[0] == guards[1]
