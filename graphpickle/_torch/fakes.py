@@ -17,8 +17,9 @@ _DEVICE_QUERY = torch.ops.prim.device.default
 
 
 def meta_storage(nbytes: Any) -> torch.UntypedStorage:
+    env = nbytes.node.shape_env if isinstance(nbytes, torch.SymInt) else None
     # torch checks that the size is not negative, and would add that to the guards that were saved.
-    with nbytes.node.shape_env.suppress_guards() if isinstance(nbytes, torch.SymInt) else contextlib.nullcontext():
+    with contextlib.nullcontext() if env is None else env.suppress_guards():
         return torch.empty((nbytes,), dtype=torch.uint8, device=_META).untyped_storage()
 
 
