@@ -29,20 +29,20 @@ from graphpickle.options import Limits, Options
 
 if TYPE_CHECKING:
     from graphpickle._devices.presence import register_fake_npu
-    from graphpickle._devices.rules import device_rule
+    from graphpickle._devices.rules.table import device_rule
     from graphpickle.cache.graph_cache import GraphCache
     from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, untrusted_names
-    from graphpickle.tools.compare import differences, node_kinds
+    from graphpickle.tools.compare.comparison import differences, node_kinds
     from graphpickle.tools.fingerprint import fingerprint
     from graphpickle.tools.flexflow import to_flexflow
     from graphpickle.tools.normalize import normalize, unstable_targets
-    from graphpickle.tools.source import to_source
-    from graphpickle.tools.summary import inspect
+    from graphpickle.tools.source.writer import to_source
+    from graphpickle.tools.summary.inspection import inspect
 
 # Imported on first use, so that inspect() and the command line need not wait for torch.
 _HOMES = {
     "_devices.presence": ("register_fake_npu",),
-    "_devices.rules": ("device_rule",),
+    "_devices.rules.table": ("device_rule",),
     "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "untrusted_names"),
     "cache.graph_cache": ("GraphCache",),
     "tools.compare": ("differences", "node_kinds"),

@@ -12,7 +12,7 @@ import atheris
 import torch._dynamo  # noqa: F401  (imported first, so that only graphpickle is instrumented)
 
 with atheris.instrument_imports(include=["graphpickle"]):
-    import graphpickle._codec.expressions
+    import graphpickle._codec.tensors.expressions
     import graphpickle.pickler
     import graphpickle.tools.summary  # noqa: F401
 

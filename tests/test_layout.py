@@ -15,6 +15,7 @@ LAYERS = [
     "_format",
     "_torch",
     "_targets",
+    "_rewrites",
     "_codec",
     "_devices",
     "pickler",
@@ -57,8 +58,10 @@ def test_a_module_imports_only_from_layers_above_it(source):
         assert [name for name in imported if name.split(".")[0] in ("torch", "sympy")] == []
 
 
-@pytest.mark.parametrize("source", [source for source in SOURCES if layer_of(source) != "_torch"])
-def test_private_torch_apis_stay_in_one_folder(source):
+@pytest.mark.parametrize(
+    "source", [source for source in SOURCES if layer_of(source) != "_torch" and "torch_private" not in source]
+)
+def test_private_torch_apis_stay_in_modules_named_for_them(source):
     tree = ast.parse(SOURCES[source].read_text())
     assert [
         name for name in imports_of(tree) if name.split(".")[0] == "torch" and any(map(is_private, name.split(".")))

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from graphpickle._format.grammar import TYPED_TAGS
 from graphpickle._format.tables import Entry, Operand, Tables
-from graphpickle._format.validate_values import entry_kind, validate_operands
+from graphpickle._format.validate.values import entry_kind, validate_operands
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 from graphpickle.options import Limits, Options
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from graphpickle._codec import kinds  # noqa: F401  (registers every decoder)
 from graphpickle._codec.decoder import Decoder
-from graphpickle._codec.externals import Externals
-from graphpickle._codec.fake_modes import FakeWorld
-from graphpickle._codec.metadata import read_metadata
-from graphpickle._codec.references import resolve_names
-from graphpickle._codec.storage_loader import StorageLoader
-from graphpickle._codec.tensor_reader import build_tensors, decode_layouts
+from graphpickle._codec.graphs.metadata import read_metadata
+from graphpickle._codec.tensors.externals import Externals
+from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.tensors.storage_loader import StorageLoader
+from graphpickle._codec.tensors.tensor_loader import build_tensors, decode_layouts
+from graphpickle._codec.values.references import resolve_names
 from graphpickle._format.payload import Payload, malformed_as_invalid
 from graphpickle._targets.trust import Trust
 from graphpickle._torch.modes import without_torch_function

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from graphpickle._codec import externals, kinds  # noqa: F401  (kinds registers every encoder)
+from graphpickle._codec import kinds  # noqa: F401
 from graphpickle._codec.encoder import Encoder
-from graphpickle._codec.graphs import GraphWriter
-from graphpickle._codec.metadata import LeftOut, MetadataWriter
-from graphpickle._codec.storage_reader import StorageReader
-from graphpickle._codec.symbols import SymbolWriter
-from graphpickle._codec.tensor_writer import TensorWriter
+from graphpickle._codec.graphs.metadata import LeftOut, MetadataWriter
+from graphpickle._codec.graphs.nodes import GraphWriter
+from graphpickle._codec.tensors import externals
+from graphpickle._codec.tensors.storage_saver import StorageReader
+from graphpickle._codec.tensors.symbols import SymbolWriter
+from graphpickle._codec.tensors.tensor_saver import TensorWriter
 from graphpickle._format import weights
 from graphpickle._format.container import EncodedChunk
 from graphpickle._format.tables import DATA, Tables
-from graphpickle._format.validate_symbols import validate_symbols
+from graphpickle._format.validate.symbols import validate_symbols
 from graphpickle._torch.modes import without_torch_function
 from graphpickle._torch.transient import TRANSIENT_NODE_ATTRIBUTES
 from graphpickle.errors import LimitError, MetadataWarning, UnsupportedValueError

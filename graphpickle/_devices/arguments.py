@@ -10,8 +10,8 @@ from torch import fx
 from graphpickle._devices.calls import OPERATOR_PREFIX, Call, Named, call_of_node, operator_behind, overloads_behind
 from graphpickle._devices.moves import UNNUMBERED, Moves
 from graphpickle._devices.presence import kind_of
-from graphpickle._format.validate_values import DEVICE
-from graphpickle._torch import device_operators
+from graphpickle._devices.torch_private import device_operators
+from graphpickle._format.validate.values import DEVICE
 
 DEVICE_METHODS = ("cpu", "cuda", "npu", "xpu", "mtia")
 LEGACY_TYPE = re.compile(r"torch\.(?:([a-z]+)\.)?(\w+)Tensor")

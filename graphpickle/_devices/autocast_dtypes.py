@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphpickle._devices.building import Value, aten
 from graphpickle._devices.calls import OPERATOR_PREFIX, Call, overloads_behind
 from graphpickle._devices.examples import Example
-from graphpickle._torch.device_operators import is_autocast_on
+from graphpickle._devices.rules.building import Value, aten
+from graphpickle._devices.torch_private.device_operators import is_autocast_on
 
 _AFFECTED = ("float16", "bfloat16", "float32")
 _OPERATORS = {

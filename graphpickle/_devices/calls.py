@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from graphpickle._devices.torch_private import device_operators
 from graphpickle._format import tables as rows
 from graphpickle._format.tables import Operand, Tables
 from graphpickle._targets.names import stable_name
-from graphpickle._torch import device_operators
 from graphpickle._torch.operators import find_operator
 
 OPERATOR_PREFIX = "torch.ops."

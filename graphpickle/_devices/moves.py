@@ -9,7 +9,7 @@ import torch
 
 from graphpickle._devices import presence
 from graphpickle._devices.presence import kind_of
-from graphpickle._format.validate_values import DEVICE
+from graphpickle._format.validate.values import DEVICE
 from graphpickle.errors import DeviceError, UsageError
 
 UNNUMBERED = ("cpu", "meta")

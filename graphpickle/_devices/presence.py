@@ -5,7 +5,7 @@ import importlib.util
 
 import torch
 
-from graphpickle._torch import backends
+from graphpickle._devices.torch_private import fake_npu as backends
 from graphpickle.errors import DeviceError
 
 _PLUGINS = {"npu": "torch_npu"}

@@ -10,10 +10,10 @@ from graphpickle._devices.calls import OPERATOR_PREFIX, Call, overloads_behind
 from graphpickle._devices.examples import Examples, flattened
 from graphpickle._devices.moves import Moves
 from graphpickle._devices.presence import kind_of
-from graphpickle._devices.rules import find_rule, is_at_home, schema_of
+from graphpickle._devices.rules.table import find_rule, is_at_home, schema_of
 from graphpickle._devices.survey import functions_in, home_of
+from graphpickle._devices.torch_private import device_operators
 from graphpickle._format import tables as rows
-from graphpickle._torch import device_operators
 from graphpickle.errors import DeviceError
 
 _CASTS = {"double": "float64", "cdouble": "complex128"}

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from graphpickle._codec.decoder import Decoder
-from graphpickle._codec.graphs import GraphReader
+from graphpickle._codec.graphs.nodes import GraphReader
 from graphpickle._devices import arguments, autocast, autocast_dtypes, presence, strides, transfers
 from graphpickle._devices.calls import Call, call_of_node, calls_in
 from graphpickle._devices.examples import Examples, flattened
 from graphpickle._devices.refusals import Refusals, describe_node, refusal
-from graphpickle._devices.rules import find_rule, schema_of
+from graphpickle._devices.rules.table import find_rule, schema_of
 from graphpickle._devices.survey import Survey
 from graphpickle._devices.translation import Translation
 from graphpickle._format.tables import Tables

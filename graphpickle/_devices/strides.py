@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from graphpickle._devices.building import LaidOut, StandIn, Value, aten, in_order
 from graphpickle._devices.calls import call_of_node, operator_behind
 from graphpickle._devices.examples import Example, flattened
-from graphpickle._format.validate_tensors import elements_reached
+from graphpickle._devices.rules.building import LaidOut, StandIn, Value, aten, in_order
+from graphpickle._format.validate.tensors import elements_reached
 
 # Every backend has these, and lays their results out in its own way: always, or if some tensor is not contiguous.
 _ALWAYS_VARYING = ("scaled_dot_product_attention", "_linalg_svd", "linalg_svd", "svd", "fft_", "_fft_", "stft")

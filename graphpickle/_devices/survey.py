@@ -7,9 +7,9 @@ from graphpickle._devices import arguments, autocast
 from graphpickle._devices.calls import Call, Named, operator_behind, overloads_behind
 from graphpickle._devices.moves import UNNUMBERED, Moves
 from graphpickle._devices.presence import kind_of
-from graphpickle._devices.rules import ANY_ACCELERATOR, built_in_rule
+from graphpickle._devices.rules.table import ANY_ACCELERATOR, built_in_rule
+from graphpickle._devices.torch_private.device_operators import runs_on
 from graphpickle._format.tables import Tables
-from graphpickle._torch.device_operators import runs_on
 
 # By stable name: what belongs to one backend, whichever kernels this build of torch has.
 _HOMES = {

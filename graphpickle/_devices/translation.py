@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphpickle._devices.building import Builder, LaidOut, StandIn, aten
 from graphpickle._devices.examples import EXAMPLE_KEYS
+from graphpickle._devices.rules.building import Builder, LaidOut, StandIn, aten
 from graphpickle._devices.strides import with_saved_strides
-from graphpickle._torch import device_examples, device_operators
+from graphpickle._devices.torch_private import device_examples, device_operators
 
 # Metadata about a node's own value. The rest says where it came from, which holds for its translation too.
 _OF_THE_VALUE = frozenset((*EXAMPLE_KEYS, "tensor_meta", "unbacked_bindings", "eager_input_vals", "original_aten"))

@@ -8,7 +8,7 @@ from graphpickle._format import packing
 from graphpickle._format.container import METADATA, STRUCTURE, Container, EncodedChunk, write_container
 from graphpickle._format.sources import Source
 from graphpickle._format.tables import Tables
-from graphpickle._format.validate import validate
+from graphpickle._format.validate.payloads import validate
 from graphpickle.errors import GraphPickleError, InvalidPayloadError
 from graphpickle.options import Limits
 

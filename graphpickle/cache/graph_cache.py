@@ -16,9 +16,9 @@ import platformdirs
 
 from graphpickle._format.files import clean_path
 from graphpickle.cache.entry import LABEL_LENGTH, Entry, entry_name
-from graphpickle.cache.folder import Folder
-from graphpickle.cache.shared import SharedStore
-from graphpickle.cache.store import Store
+from graphpickle.cache.stores.folder import Folder
+from graphpickle.cache.stores.shared import SharedStore
+from graphpickle.cache.stores.store import Store
 from graphpickle.cache.tally import Stats, Tally
 from graphpickle.errors import CacheError, LimitError, PayloadError, UnsupportedValueError, UsageError
 from graphpickle.options import Options
@@ -142,7 +142,7 @@ class GraphCache:
         **options: Any,
     ) -> Any:
         """`torch.export.export(model, args, kwargs, **options)`, skipped on a hit. No weights are stored."""
-        from graphpickle.cache.exporting import cached_export
+        from graphpickle.cache.export.exporting import cached_export
 
         return cached_export(self._store, self._tally, model, args, kwargs, trusted, options)
 
@@ -150,7 +150,7 @@ class GraphCache:
         """`torch.compile(model, **options)`, whose work is skipped on a hit. Also a decorator."""
         if model is None:
             return lambda model: self.compile(model, **options)
-        from graphpickle.cache.wrappers import cached_compile
+        from graphpickle.cache.compile.wrappers import cached_compile
 
         return cached_compile(self._store, self._tally, model, options)
 

@@ -12,7 +12,7 @@ from graphpickle.cache.entry import Entry
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.cli import terminal
 from graphpickle.errors import CacheError
-from graphpickle.tools.summary_text import Section, counted, size_text
+from graphpickle.tools.summary.text import Section, counted, size_text
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ import warnings
 from graphpickle.cli import terminal
 from graphpickle.cli.loading import payload_file
 from graphpickle.errors import MetadataWarning, UsageError
-from graphpickle.tools.compare import differences
+from graphpickle.tools.compare.comparison import differences
 
 
 def run(arguments: argparse.Namespace) -> int:

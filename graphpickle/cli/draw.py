@@ -6,8 +6,8 @@ from graphpickle._format.payload import malformed_as_invalid
 from graphpickle.cli.arguments import IMAGE_FORMATS
 from graphpickle.cli.choosing import choose_graph
 from graphpickle.cli.files import open_input, open_output, open_payload, output_format, require_other_file
-from graphpickle.tools.drawing import draw
-from graphpickle.tools.summary_graphs import Contents
+from graphpickle.tools.drawing.picture import draw
+from graphpickle.tools.summary.graphs import Contents
 
 
 def run(arguments: argparse.Namespace) -> int:

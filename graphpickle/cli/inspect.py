@@ -4,8 +4,8 @@ import argparse
 
 from graphpickle.cli import terminal
 from graphpickle.cli.files import open_input
-from graphpickle.tools.summary import inspect
-from graphpickle.tools.summary_text import sections
+from graphpickle.tools.summary.inspection import inspect
+from graphpickle.tools.summary.text import sections
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from graphpickle._codec.constants import torch_constant
+from graphpickle._codec.values.constants import torch_constant
 from graphpickle._devices.presence import register_fake_npu
 from graphpickle._format.tables import DATA, EXTERNAL, FAKE, Tables
 from graphpickle.cli import terminal

@@ -7,7 +7,7 @@ from graphpickle.cli import terminal
 from graphpickle.cli.choosing import choose_graph
 from graphpickle.cli.files import open_output, require_other_file
 from graphpickle.cli.loading import graphs_in, payload_file
-from graphpickle.tools.source import to_source
+from graphpickle.tools.source.writer import to_source
 
 
 def run(arguments: argparse.Namespace) -> int:

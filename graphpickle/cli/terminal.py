@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from graphpickle.options import Progress
-from graphpickle.tools.summary_text import Section, plain_text, printable
+from graphpickle.tools.summary.text import Section, plain_text, printable
 
 
 def say(line: str) -> None:

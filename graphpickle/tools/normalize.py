@@ -3,9 +3,9 @@
 from torch import fx
 from torch.export import ExportedProgram
 
-from graphpickle._targets.rewrite_graphs import private_name, public_graph
-from graphpickle._targets.rewrite_printing import print_public_names
-from graphpickle._torch.rewrite_copies import copy_module
+from graphpickle._rewrites.graphs import private_name, public_graph
+from graphpickle._rewrites.printing import print_public_names
+from graphpickle._rewrites.torch_private.copies import copy_module
 from graphpickle.errors import UsageError
 
 

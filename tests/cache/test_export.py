@@ -10,7 +10,7 @@ from torch import nn
 
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.errors import UsageError
-from graphpickle.tools.compare import differences
+from graphpickle.tools.compare.comparison import differences
 from tests.support.processes import run_python
 
 X = torch.arange(512.0).view(2, 256)

@@ -96,7 +96,7 @@ print(json.dumps([sorted(run_all(ask, 8)), builds.value]))
 """
 
 ONE_TRACES = """
-import graphpickle.cache.exporting
+import graphpickle.cache.export.exporting
 misses, barrier = fork.Value("i", 0), fork.Barrier(3)
 
 def ask(number):

@@ -9,9 +9,9 @@ import traceback
 import pytest
 import torch
 
-from graphpickle.cache import shared
 from graphpickle.cache.entry import pack_entry, read_header
 from graphpickle.cache.graph_cache import GraphCache
+from graphpickle.cache.stores import shared
 from graphpickle.errors import CacheError
 from tests.cache.servers import PASSWORD, S3, S3_SECRET, Redis
 from tests.cache.test_trust import Trap

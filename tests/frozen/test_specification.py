@@ -11,7 +11,8 @@ import zstandard
 from xxhash import xxh3_64_intdigest
 
 import graphpickle as gp
-from graphpickle._format import grammar, validate_symbols
+from graphpickle._format import grammar
+from graphpickle._format.validate import symbols as validate_symbols
 from tests.frozen.cases import FOLDER
 from tests.support.processes import REPOSITORY
 

@@ -6,7 +6,7 @@ from torch import fx
 
 import graphpickle
 from graphpickle import MissingNameError, node_kinds, unstable_targets
-from graphpickle._torch.rewrite_bindings import find_in_torch
+from graphpickle._rewrites.torch_private.bindings import find_in_torch
 from tests.interop.running import assert_same_behaviour
 from tests.support.processes import run_python
 from tests.targets.test_rewrites import CALLS, node_of

@@ -8,10 +8,10 @@ import torch
 import torch.utils._pytree as pytree
 from torch import fx
 
+from graphpickle._rewrites.calls import has_rule, public_form
+from graphpickle._rewrites.torch_private.bindings import find_in_torch, hidden_bindings
+from graphpickle._rewrites.torch_private.rules import RULES
 from graphpickle._targets.names import stable_name
-from graphpickle._targets.rewrite_rules import RULES
-from graphpickle._targets.rewrites import has_rule, public_form
-from graphpickle._torch.rewrite_bindings import find_in_torch, hidden_bindings
 from tests.support.processes import run_python
 
 NN, VF = "torch._C._nn.", "torch._C._VariableFunctions."

@@ -23,8 +23,8 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from graphpickle.errors import UsageError
-from graphpickle.tools.compare import differences, node_kinds
-from graphpickle.tools.compare_alignment import align
+from graphpickle.tools.compare.alignment import align
+from graphpickle.tools.compare.comparison import differences, node_kinds
 from tests.inputs import hard_graphs
 from tests.inputs.hard_graphs import CASES, Bounds, Holder, Scaled, shift_input, triple_output
 

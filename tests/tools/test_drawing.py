@@ -11,9 +11,9 @@ import graphpickle
 from benchmarks import workloads
 from graphpickle._format.payload import read_payload
 from graphpickle._format.sources import Source
-from graphpickle.tools.drawing import draw
-from graphpickle.tools.summary_graphs import Contents
-from graphpickle.tools.summary_text import printable
+from graphpickle.tools.drawing.picture import draw
+from graphpickle.tools.summary.graphs import Contents
+from graphpickle.tools.summary.text import printable
 from tests.cli import models
 
 pytest.importorskip("graphviz")

@@ -8,12 +8,12 @@ import torch
 from torch import fx, nn
 
 from graphpickle._targets.names import stable_name
-from graphpickle._torch.comparable_tensors import plain_number
-from graphpickle._torch.flexflow import has_forward_hooks, is_input_check
+from graphpickle.tools.compare.torch_private.tensor_parts import plain_number
 from graphpickle.tools.flexflow import rules, sizes
 from graphpickle.tools.flexflow.layers import MODULES
 from graphpickle.tools.flexflow.lines import Line, NoLine, Operand, operand
 from graphpickle.tools.flexflow.shapes import Shape, Size, Unknown, ranked
+from graphpickle.tools.flexflow.torch_private import has_forward_hooks, is_input_check
 
 _NAME_BYTES = 127
 _BATCH_NORMS = (torch.nn.functional.batch_norm, torch.batch_norm)

@@ -1,0 +1,1 @@
+"""Graphs, their metadata, and the modules and programs that hold them."""

@@ -1,0 +1,292 @@
+"""node.meta and gm.meta, one column to a key. An entry that cannot be kept is left out, never refused."""
+
+import collections
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+from torch.fx.passes.shape_prop import TensorMetadata
+from torch.fx.traceback import NodeSource
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._codec.graphs.modules import ModuleWriter
+from graphpickle._codec.graphs.nodes import GraphReader, GraphWriter
+from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.tensors.symbols import SymbolWriter
+from graphpickle._codec.values.references import KeptByName
+from graphpickle._format.grammar import LITERAL_TAGS
+from graphpickle._format.tables import ModuleMetadata, NodeMetadata, Operand, Tables
+from graphpickle._torch import codegen, fake_modes, provenance
+from graphpickle._torch.transient import TRANSIENT_MODULE_META, TRANSIENT_NODE_META
+from graphpickle.errors import DeviceError, LimitError, UnsupportedValueError, UntrustedError
+
+# Each node has a copy of its own of these, most of them equal, so they are stored by content and copied on load.
+_STACK_KEYS = frozenset(
+    ("nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "fwd_source_fn_stack", "from_node")
+)
+_PROVENANCE_KEYS = _STACK_KEYS | {"original_aten", "torch_fn"}
+_STACK_TAGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", list: "list"}
+_EXAMPLE_KEYS = ("val", "example_value")
+_CALLED_KEYS = ("_checkpoint_context_fn",)  # torch calls these, so a name cannot stand in for the function
+_UNAVAILABLE = object()
+
+LeftOut = dict[tuple[int, Any], str]
+"""By id() of a meta dict and key: why the entry cannot be kept."""
+
+
+class MetadataWriter:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._stacks: dict[tuple[Any, ...], int] = {}
+        self._frames: dict[Any, Operand] = {}
+        self._descriptions: dict[tuple[Operand, ...], int] = {}
+        self._descriptions_seen: dict[tuple[Any, ...], int] = {}
+        # Dynamo and NodeSource tell modules and graphs apart by id(). These numbers take its place.
+        self._module_numbers: dict[str, int] = {}
+        self._graph_numbers: dict[int, int] = {}
+        self._left_out: LeftOut = {}
+        self.node_attributes: set[str] = set()  # set on nodes themselves, where not even deepcopy keeps them
+
+    def write(self, left_out: LeftOut) -> None:
+        """Skips the entries in `left_out`, and adds to it those that fail. After a failure the tables are unusable."""
+        encoder, self._left_out = self._encoder, left_out
+        encoder.in_metadata = True
+        for graph, nodes in encoder.part(GraphWriter).graphs:
+            encoder.part(SymbolWriter).graph = graph
+            encoder.tables.node_metadata.append(self._nodes(nodes))
+        for shell, module in () if encoder.canonical else encoder.part(ModuleWriter).graph_modules:
+            encoder.part(SymbolWriter).graph = module.graph
+            meta = getattr(module, "meta", {})
+            keys = tuple(key for key in meta if key not in TRANSIENT_MODULE_META and (id(meta), key) not in left_out)
+            operands = tuple(self._column(key, [meta])[0] for key in keys)
+            has_shape_env = getattr(module, "shape_env", None) is not None
+            if keys or has_shape_env:
+                encoder.tables.module_metadata.append(ModuleMetadata(shell, keys, operands, has_shape_env))
+
+    def _nodes(self, nodes: list[fx.Node]) -> NodeMetadata:
+        if self._encoder.canonical:  # only what the graph assumes of its inputs bears on its behaviour
+            metas = [node.meta if node.op == "placeholder" else {} for node in nodes]
+        else:
+            metas = [node.meta for node in nodes]
+            for attributes in filter(None, map(vars, nodes)):
+                self.node_attributes.update(attributes)
+        key_sets = list(map(tuple, metas))
+        if self._left_out:
+            key_sets = [tuple(key for key in meta if (id(meta), key) not in self._left_out) for meta in metas]
+        distinct = dict.fromkeys(key_sets)
+        wanted = {key for key in dict.fromkeys(itertools.chain(*distinct)) if self._is_wanted(key)}
+        kept = {keys: tuple(key for key in keys if key in wanted) for keys in distinct}
+        numbers = {keys: number for number, keys in enumerate(dict.fromkeys(kept.values()))}
+        if not wanted:
+            return NodeMetadata([], [], {})
+        columns = {}
+        for key in dict.fromkeys(itertools.chain(*numbers)):
+            holders = [meta for meta in metas if key in meta]
+            if self._left_out:
+                holders = [meta for meta in holders if (id(meta), key) not in self._left_out]
+            columns[key] = self._column(key, holders)
+        chosen = {keys: numbers[kept[keys]] for keys in distinct}
+        return NodeMetadata(list(numbers), list(map(chosen.__getitem__, key_sets)), columns)
+
+    def _is_wanted(self, key: Any) -> bool:
+        if self._encoder.canonical:
+            return key in _EXAMPLE_KEYS
+        accepts = self._encoder.options.node_metadata_key_filter
+        return key not in TRANSIENT_NODE_META and (accepts is None or bool(accepts(key)))
+
+    def _column(self, key: Any, metas: list[dict[Any, Any]]) -> list[int]:
+        encoder = self._encoder
+        encoder.in_provenance = key in _PROVENANCE_KEYS
+        encode = self._stack if key in _STACK_KEYS else encoder.reference
+        column = []
+        for meta in metas:
+            try:
+                if type(key) is not str:
+                    raise UnsupportedValueError("its key is not a string.")
+                column.append(encode(meta[key]))
+            except Exception as error:  # whatever torch or a user's class raises, the graph can still be saved
+                is_ours = isinstance(error, UnsupportedValueError)
+                self._left_out[id(meta), key] = error.reason if is_ours else f"{error!r:.200}."  # type: ignore[attr-defined]
+                column.append(0)
+        return column
+
+    def _stack(self, stack: Any) -> int:
+        kind = type(stack)
+        if kind not in _STACK_TAGS:
+            return self._encoder.reference(stack)
+        is_list = kind is list
+        if is_list and not (stack and type(stack[0]) is tuple):
+            return self._encoder.intern(("list", *self._encoder.items(stack)))
+        key = (kind, *(stack if is_list else stack.items()))
+        try:
+            index = self._stacks.get(key)
+        except TypeError:  # it holds something that cannot be hashed
+            return self._encoder.reference(stack)
+        if index is None:
+            frames = list(map(self._frame, stack if is_list else stack.values()))
+            flat = frames if is_list else itertools.chain(*zip(map(self._frame_key, stack), frames, strict=True))
+            index = self._encoder.intern((_STACK_TAGS[kind], *flat))
+            if all(map(self._frames.__contains__, stack if is_list else stack.values())):
+                self._stacks[key] = index
+        return index
+
+    def _frame(self, frame: Any) -> Operand:
+        operand = self._frames.get(frame)
+        if operand is None:
+            operand = self._encoder.value(frame)
+            # Equality is exact for names, classes and functions. It would take 1 for True.
+            if type(frame) is tuple and all(type(part) is str or callable(part) for part in frame):
+                self._frames[frame] = operand
+        return operand
+
+    def _frame_key(self, name: Any) -> Operand:
+        """Dynamo keys a frame by id(module), with "@1" for a second call. No small number is an address."""
+        if type(name) is not str or len(name) < 9 or not name[:9].isdigit():
+            return self._encoder.value(name)
+        address, at, call = name.partition("@")
+        return (
+            f"{self._module_numbers.setdefault(address, len(self._module_numbers))}{at}{call}"
+            if address.isdigit()
+            else name
+        )
+
+    def source(self, source: NodeSource) -> Operand:
+        pass_name, actions, node, earlier = provenance.source_parts(source)
+        described: list[Operand] = [None, None, None]
+        if node is not None:
+            graph = self._graph_numbers.setdefault(node.graph_id, len(self._graph_numbers))
+            described = self._encoder.items((node.name, provenance.without_address(node.target), graph))
+        encoder = self._encoder
+        return encoder.intern(("node_source", encoder.value(pass_name), actions, *described, *encoder.items(earlier)))
+
+    def tensor_description(self, described: Any) -> Operand:
+        """Nearly every node has a meta["tensor_meta"] of its own, and few of them differ."""
+        encoder = self._encoder
+        shape, dtype, requires_grad, stride, memory_format, is_quantized, qparams = described
+        if qparams != {} or type(stride) is not tuple or not isinstance(shape, tuple):
+            return encoder.intern(("named_tuple", encoder.value(TensorMetadata), *encoder.items(described)))
+        sizes = fake_modes.size_identities((*shape, *stride))
+        key = (type(shape), len(shape), sizes, dtype, requires_grad, memory_format, is_quantized)
+        index = self._descriptions_seen.get(key)
+        if index is None:
+            # Equal sizes may be different objects, and what is shared must not depend on that.
+            fields = (encoder.value(TensorMetadata), *encoder.items(described[:-1]))
+            if fields not in self._descriptions:
+                self._descriptions[fields] = encoder.intern(("named_tuple", *fields, encoder.value(qparams)))
+            index = self._descriptions_seen[key] = self._descriptions[fields]
+            encoder.keep_alive.append(described)
+        return index
+
+
+encodes(NodeSource)(lambda encoder, source: encoder.part(MetadataWriter).source(source))
+encodes(TensorMetadata)(lambda encoder, described: encoder.part(MetadataWriter).tensor_description(described))
+
+
+@decodes("node_source")
+def _decode_node_source(
+    _: Decoder, pass_name: str, actions: str, name: Any, target: Any, graph: Any, *earlier: Any
+) -> Any:
+    node = None if name is None else (name, target, graph)
+    return provenance.make_source(pass_name, actions, node, list(earlier))
+
+
+def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
+    """Fill in node.meta and gm.meta, or just one key of the nodes. Returns, by key, why entries were left out."""
+    decoder.in_metadata = True
+    failures = _decode_tolerantly(decoder)
+    left_out: dict[str, str] = {}
+    objects = decoder.objects
+    has_risky_text = _has_risky_text(decoder.tables)
+
+    def values_of(key: str, column: Any) -> list[Any]:
+        values = [objects[operand] if type(operand) is int else operand for operand in column]
+        if key in _STACK_KEYS:
+            values = [value.copy() if type(value) in _STACK_TAGS else value for value in values]
+        if failures or key in ("desc", *_CALLED_KEYS) or os.environ.get("FX_GRAPH_SHOW_META") == "1":
+            for position, operand in enumerate(column):
+                if reason := failures.get(operand) or _why_unusable(key, values[position]):
+                    left_out[key], values[position] = reason, _UNAVAILABLE
+        return values
+
+    for metadata, (graph, nodes) in zip(decoder.tables.node_metadata, decoder.part(GraphReader).graphs, strict=False):
+        if metadata.columns:
+            _fill_nodes(nodes, metadata, values_of, only)
+            for node in nodes if "is_wrapped" in metadata.columns else ():
+                if not codegen.may_be_wrapped(node.target):
+                    node.meta.pop("is_wrapped", None)
+            if has_risky_text:
+                codegen.guard_printed_metadata(graph)
+            for node, key in itertools.product(nodes, left_out):
+                if node.meta.get(key) is _UNAVAILABLE:
+                    del node.meta[key]
+    for shell, keys, operands, has_shape_env in () if only else decoder.tables.module_metadata:
+        entries = ((key, *values_of(key, [operand])) for key, operand in zip(keys, operands, strict=True))
+        objects[shell].meta.update({key: value for key, value in entries if value is not _UNAVAILABLE})
+        if has_shape_env:
+            objects[shell].shape_env = decoder.part(FakeWorld).shape_env()
+    return left_out
+
+
+def _has_risky_text(tables: Tables) -> bool:
+    """Whether any text could end the comment or string into which FX prints metadata."""
+    keys = {key for metadata in tables.node_metadata for key in metadata.columns}
+    if not all(map(str.isidentifier, keys)) or "ac_graph_id" in keys:  # these are printed raw, line breaks and all
+        return True
+    fields = set(itertools.chain.from_iterable(tables.values))
+    text = " ".join([str(field) for field in fields if type(field) is str or type(field) is bytes])
+    return '""' in text or not text.replace("\n", "").replace("\t", "").isprintable()
+
+
+def _fill_nodes(
+    nodes: list[fx.Node], metadata: NodeMetadata, values_of: Callable[..., list[Any]], only: str | None
+) -> None:
+    columns = {key: iter(values_of(key, column)) for key, column in metadata.columns.items() if only in (None, key)}
+    # Each row draws the next value from each of its columns. The iterators do that without running Python code.
+    rows = [
+        zip(*(zip(itertools.repeat(key), columns[key]) for key in keys if key in columns), strict=False)
+        for keys in metadata.key_sets
+    ]
+    for node, chosen in zip(nodes, metadata.node_key_sets, strict=True):
+        node.meta.update(next(rows[chosen], ()))
+
+
+def _why_unusable(key: str, value: Any) -> str | None:
+    if key in _CALLED_KEYS and isinstance(value, KeptByName):
+        return str(UntrustedError([str(value)]))
+    if key == "desc" and not str(value).isprintable():
+        return "FX would print its line breaks into code."
+    # Our guard escapes these, but torch drops it when it derives a new graph, as ExportedProgram.module() does.
+    if os.environ.get("FX_GRAPH_SHOW_META") == "1" and '""' in f"{key}: {value}":
+        return "FX_GRAPH_SHOW_META=1 would print its quotes into code."
+    return None
+
+
+def _decode_tolerantly(decoder: Decoder) -> dict[Any, str]:
+    """Decode the metadata's entries. Returns why those that failed did, which includes all that contain one."""
+    values = decoder.tables.values
+    start = decoder.tables.structure_lengths["values"]
+    failures: dict[Any, str] = {}
+    while start < len(values):
+        # Until something fails, everything is decoded in one run.
+        end = start + 1 if failures else len(values)
+        entry = values[start]
+        inherited = (
+            [failures[x] for x in entry[1:] if type(x) is int and x in failures] if entry[0] not in LITERAL_TAGS else []
+        )
+        try:
+            if inherited:
+                failures[start] = inherited[0]
+            else:
+                decoder.decode(start, end)
+            start = end
+        except (LimitError, DeviceError):
+            raise
+        except Exception as error:
+            failures[decoder.position] = (
+                str(error) if isinstance(error, UntrustedError) else f"{type(error).__name__}: {str(error)[:200]!r}."
+            )
+            start = decoder.position + 1
+    return failures

@@ -1,0 +1,230 @@
+"""Modules and GraphModules: first an empty instance, so that cycles can reach it, and then its state."""
+
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.fx.immutable_collections import immutable_dict
+
+from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.encoder import Encoder, encodes_instances
+from graphpickle._codec.graphs.hooks import encode_hooks
+from graphpickle._codec.graphs.module_paths import path_problem
+from graphpickle._codec.tensors.symbols import SymbolWriter
+from graphpickle._codec.values.containers import as_pairs
+from graphpickle._codec.values.references import expect_class
+from graphpickle._format import text
+from graphpickle._format.tables import Operand
+from graphpickle._torch import closures, codegen, modules, programs
+from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+_MEMBER_TYPES = {modules.PARAMETERS: torch.Tensor, modules.BUFFERS: torch.Tensor, modules.CHILDREN: nn.Module}
+_NO_NAMES: frozenset[str] = frozenset()
+_PLAIN_DUNDERS = ("__name__", "__doc__", "__constants__", "__annotations__", "__orig_class__")
+
+
+class ModuleWriter:
+    def __init__(self, _: Encoder) -> None:
+        self.graph_modules: list[tuple[int, fx.GraphModule]] = []
+        self.owner: fx.GraphModule | None = None  # the nearest GraphModule above what is being written
+
+
+@encodes_instances(torch.jit.ScriptModule, "torch._dynamo.eval_frame.OptimizedModule")
+def _refuse_compiled(_: Encoder, module: nn.Module) -> Operand:
+    raise UnsupportedValueError(
+        f"a {type(module).__name__} holds compiled code. Save the module that it was made from."
+    )
+
+
+@encodes_instances(nn.Module)
+def _encode_module(encoder: Encoder, module: nn.Module) -> Operand:
+    if id(module) in encoder.operands:
+        return encoder.operands[id(module)]
+    if encoder.in_provenance:
+        return encoder.value(modules.declared_class(module))
+    if encoder.in_metadata:
+        raise UnsupportedValueError("a module in metadata is not saved. Make it a child module.")
+    cls = modules.declared_class(module)
+    if isinstance(module, fx.GraphModule):
+        return _encode_graph_module(encoder, module, cls)
+    shell = _encode_shell(encoder, module, ("module", encoder.value(cls)))
+    encoder.add(("module_state", shell, None, *_encode_state(encoder, module, cls, ())))
+    return shell
+
+
+def _encode_graph_module(encoder: Encoder, module: fx.GraphModule, cls: type) -> int:
+    writer, symbols = encoder.part(ModuleWriter), encoder.part(SymbolWriter)
+    class_name = "GraphModule" if encoder.canonical else modules.instance_class(module).__name__
+    if (name := _unprintable_name(module, class_name)) is not None:
+        raise UnsupportedValueError(f"print_readable would write the name {name!r} as code. Rename it.")
+    shell = _encode_shell(encoder, module, ("graph_module", encoder.value(cls), class_name))
+    writer.graph_modules.append((shell, module))
+    if problem := path_problem(module, module.graph):
+        raise UnsupportedValueError(f"{problem[1]}. Add it, or remove the node.", f".graph[{problem[0]!r}].target")
+    graph = encoder.at(".graph", module.graph)
+    encoder.tables.needs_fake_values |= programs.checks_inputs_by_metadata(module)
+    outer, writer.owner, symbols.graph = writer.owner, module, module.graph
+    try:
+        derived = (*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(module.graph))
+        encoder.add(("module_state", shell, graph, *_encode_state(encoder, module, cls, derived)))
+    finally:
+        writer.owner, symbols.graph = outer, module.graph if outer is None else outer.graph
+    return shell
+
+
+def _encode_shell(encoder: Encoder, module: nn.Module, entry: tuple[Any, ...]) -> int:
+    shell = encoder.remember(module, encoder.add(entry))
+    if names := modules.parametrized_names(module):
+        encoder.add(("parametrized", shell, *names))
+    return shell
+
+
+def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[str, ...]) -> list[Operand]:
+    """The plain attributes, which like layers share, and then each table of members or hooks after its name."""
+    state = cls.__getstate__(module) if modules.has_own_getstate(cls) else vars(module)
+    if modules.has_slots(cls) and state is vars(module):
+        raise UnsupportedValueError(f"{cls.__qualname__} has __slots__. Give it __getstate__ and __setstate__.")
+    if type(state) is not dict:
+        if not modules.has_own_setstate(cls):
+            raise UnsupportedValueError(f"{cls.__qualname__}.__getstate__ returns no dict. Give it __setstate__.")
+        return [encoder.intern(("tuple", encoder.at(".__getstate__()", state)))]
+    attributes, tables = modules.split_state(state)
+    for name in (*derived, *modules.rebuilt_attributes(cls)):
+        attributes.pop(name, None)
+    if reserved := _reserved_name(cls, attributes):
+        raise UnsupportedValueError(
+            "an attribute replaces a method of the module. Delete it, and set it again after loading.", f".{reserved}"
+        )
+    operands: list[Operand] = []
+    for name, table in tables:
+        if name in _MEMBER_TYPES:
+            if any(str(key)[:2] == "__" == str(key)[-2:] for key in table):
+                raise UnsupportedValueError("a child or tensor has a name that Python reserves. Rename it.")
+            operands += name, encoder.add(("dict", *_members(encoder, _in_order(encoder, cls, name, table))))
+        else:
+            try:
+                operands += name, encode_hooks(encoder, table) if name in modules.HOOK_TABLES else encoder.value(table)
+            except UnsupportedValueError as error:
+                raise error.inside(f".{name}") from None
+    ordered = dict(sorted(attributes.items())) if encoder.canonical else attributes
+    return [encoder.intern(("fixed_dict", *_members(encoder, ordered))), *operands]
+
+
+def _members(encoder: Encoder, members: dict[str, Any]) -> list[Operand]:
+    """Like Encoder.pairs, but modules may nest deeper than containers, since each loads as an empty shell."""
+    flat: list[Operand] = []
+    known = encoder.operands
+    for name, value in members.items():
+        try:
+            if type(name) is not str:
+                raise UnsupportedValueError("the name of a module's member must be a string.")
+            operand = known.get(id(value))
+            flat += name, operand if type(operand) is int else encoder.value(value)
+        except UnsupportedValueError as error:
+            raise error.inside(f".{name}") from error.__cause__
+    return flat
+
+
+def _in_order(encoder: Encoder, cls: type, table: str, members: dict[str, Any]) -> dict[str, Any]:
+    # Other classes, such as Sequential, may run their children in order.
+    is_mere_holder = cls is nn.Module or issubclass(cls, fx.GraphModule)
+    return (
+        dict(sorted(members.items()))
+        if encoder.canonical and (table != modules.CHILDREN or is_mere_holder)
+        else members
+    )
+
+
+def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
+    for name in modules.reserved_names(cls).intersection(state):
+        closure = closures.describe_closure(state[name]) if name in ("train", "eval") else None
+        if closure is None or closure[0] != "fixed_mode":
+            return name
+    # Python and torch look some of these up on the instance, as they do __deepcopy__.
+    return next(
+        (name for name in state if str(name)[:2] == "__" and name not in _PLAIN_DUNDERS and text.is_dunder(name)), None
+    )
+
+
+@decodes("module")
+def _decode_module(_: Decoder, cls: Any) -> nn.Module:
+    if issubclass(expect_class(cls, nn.Module, "a module"), fx.GraphModule):
+        raise InvalidPayloadError("a GraphModule has no graph")
+    module = object.__new__(cls)
+    object.__setattr__(module, "__dict__", modules.blank_state())
+    return module
+
+
+@decodes("graph_module")
+def _decode_graph_module(_: Decoder, cls: Any, class_name: str) -> fx.GraphModule:
+    return modules.new_graph_module(expect_class(cls, fx.GraphModule, "a GraphModule"), class_name)
+
+
+@decodes("parametrized")
+def _decode_parametrized(_: Decoder, module: nn.Module, *names: str) -> None:
+    # A property of such a name would hand torch a stand-in for its own attribute, such as the graph.
+    if any(text.is_dunder(name) or modules.is_internal(module, name) for name in names):
+        raise InvalidPayloadError("a parametrized tensor has a reserved name")
+    modules.parametrize_class(module, list(names))
+
+
+class CheckedAttributes(set[tuple[type, int]]):
+    """The pairs of a class and the id() of shared attributes that have been checked."""
+
+    def __init__(self, _: Decoder) -> None:
+        super().__init__()
+
+
+@decodes("module_state")
+def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, attributes: Any, *flat: Any) -> None:
+    cls: Any = type(module)
+    derived = _NO_NAMES
+    if graph is not None:
+        cls = modules.declared_class(expect(module, fx.GraphModule, "the owner of a graph"))
+        modules.attach_graph(module, expect(graph, fx.Graph, "a graph"))
+        vars(module).update(codegen.tree_specs(graph))
+        derived = frozenset((*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(graph)))
+        decoder.final_checks.append(lambda: _check_names(module, graph))
+    if type(attributes) is tuple and modules.has_users_setstate(cls):
+        module.__setstate__(*attributes)
+        return
+    checked = decoder.part(CheckedAttributes)
+    if derived or (cls, id(attributes)) not in checked:
+        names = expect(attributes, immutable_dict, "a module's state").keys()
+        if name := _reserved_name(cls, attributes) or min(
+            names & (derived | modules.CONTAINER_TYPES.keys()), default=""
+        ):
+            raise InvalidPayloadError(f"a module's state holds the reserved name {name!r}")
+        checked.add((cls, id(attributes)))
+    sets_own_state = modules.has_own_setstate(cls)
+    state = dict(vars(module)) if sets_own_state else vars(module)
+    state.update(attributes)
+    for name, table in as_pairs(flat):
+        state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
+        kind: Any = _MEMBER_TYPES.get(name)
+        for key, member in table.items() if kind else ():
+            if (
+                type(key) is not str
+                or ("__" in key and text.is_dunder(key))
+                or not (member is None or isinstance(member, kind))
+            ):
+                raise InvalidPayloadError(f"a module's {name} holds a {type(member).__name__}")
+    if isinstance(module, nn.RNNBase) and not modules.names_recurrent_weights(state):
+        raise InvalidPayloadError("a recurrent layer does not list its weights")
+    if sets_own_state:
+        module.__setstate__(state)
+
+
+def _unprintable_name(module: nn.Module, class_name: str) -> str | None:
+    """print_readable writes each of these names after the word `class`."""
+    children = vars(module)[modules.CHILDREN].items()
+    names = [class_name, *(name for name, child in children if isinstance(child, fx.GraphModule))]
+    return next((name for name in names if not text.is_class_name(name)), None)
+
+
+def _check_names(module: nn.Module, graph: fx.Graph) -> None:
+    if _unprintable_name(module, type(module).__name__) is not None:
+        raise InvalidPayloadError("a GraphModule's name would become code when it is printed")
+    if problem := path_problem(module, graph):
+        raise InvalidPayloadError(problem[1], f"[{problem[0]!r}].target")

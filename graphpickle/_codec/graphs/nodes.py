@@ -1,0 +1,294 @@
+"""Graphs: a column of names, a column of shared calls, and the inputs of each node."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+
+from graphpickle._codec.decoder import Decoder, decodes, expect
+from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._codec.values.constants import float_bits
+from graphpickle._codec.values.references import Absent, encode_by_name
+from graphpickle._format import tables as rows
+from graphpickle._format.tables import Operand
+from graphpickle._format.validate.graphs import GraphValidator
+from graphpickle._rewrites import calls as rewrites
+from graphpickle._rewrites import printing as rewrite_printing
+from graphpickle._torch import codegen, nodes, printing, pytrees, triton_kernels
+from graphpickle._torch.nodes import Recipe, Slot
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+_SELF_KEYED = frozenset((int, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format))
+_NO_KWARGS: dict[str, Any] = immutable_dict()
+
+
+class GraphWriter:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._calls: dict[tuple[Any, ...], int] = {}
+        self._validator = GraphValidator(encoder.tables)
+        self._slots: dict[fx.Node, int] | None = None  # the inputs of the node whose arguments are being written
+        self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
+        self.positions: dict[fx.Graph, tuple[int, dict[fx.Node, int]]] = {}
+        self.nodes_met_early: list[fx.Node] = []  # before their graph, which may yet turn up
+        self.lifted_inputs: dict[fx.Graph, dict[fx.Node, str]] = {}  # of programs: the weight that each stands for
+        self.knows_every_graph = False  # the graphs of such nodes have been written first
+
+    def graph(self, graph: fx.Graph) -> rows.Entry:
+        encoder, tables = self._encoder, self._encoder.tables
+        if encoder.in_metadata:
+            raise UnsupportedValueError("a graph in metadata is not saved. Make it a child module.")
+        members = self._canonical_order(graph) if encoder.canonical else list(graph.nodes)
+        positions = {node: position for position, node in enumerate(members)}
+        row = rows.Graph([node.name for node in members], *self._columns(members, positions), None)
+        row.prints_public_names = printing.shows_public_names(graph) and not encoder.canonical
+        row.codegen = self._codegen(graph)
+        try:
+            self._validator.validate(row, len(tables.values))
+        except InvalidPayloadError as error:
+            raise UnsupportedValueError(f"{error.problem}.", error.where) from None
+        self.positions[graph] = len(tables.graphs), positions
+        self.graphs.append((graph, members))
+        tables.graphs.append(row)
+        return "graph", len(tables.graphs) - 1
+
+    def _canonical_order(self, graph: fx.Graph) -> list[fx.Node]:
+        """Export reads weights in the order of their registration. Reading has no effect, so any order will do."""
+        lifted = self.lifted_inputs.get(graph, {})
+        reads = {node: str(node.target) for node in graph.find_nodes(op="get_attr")} | lifted
+        return [*sorted(reads, key=reads.__getitem__), *(node for node in graph.nodes if node not in reads)]
+
+    def _columns(self, members: list[fx.Node], positions: dict[fx.Node, int]) -> tuple[list[int], list[int]]:
+        calls, distances = [], []
+        known, fields, key_of = self._calls, nodes.node_fields, self._key
+        for position, node in enumerate(members):
+            op, target, args, kwargs, annotation = fields(node)
+            inputs: dict[fx.Node, int] = {}
+            if op == "call_function":
+                identity: Any = id(target)  # hashing an operator would run Python code
+            else:
+                identity = None if op == "placeholder" and target == node.name else target
+            try:
+                key = (
+                    op,
+                    identity,
+                    key_of(args, inputs, position, positions),
+                    key_of(kwargs, inputs, position, positions) if kwargs else None,
+                    id(annotation),
+                    "is_wrapped" in node.meta and bool(node.meta["is_wrapped"]),
+                )
+                call = known.get(key)
+                if call is None:
+                    call = known[key] = self._add_call(node, inputs, key[-1])
+            except UnsupportedValueError as error:
+                raise error.inside(f"[{node.name!r}]") from error.__cause__
+            calls.append(call)
+            for used in inputs:
+                distances.append(position - positions[used])
+        return calls, distances
+
+    def _key(
+        self, values: Any, inputs: dict[fx.Node, int], user: int, positions: dict[fx.Node, int]
+    ) -> tuple[Any, ...]:
+        """Equal for arguments that are the same in type and bits, but for which nodes they use. Collects those."""
+        key: list[Any] = [type(values)]
+        if isinstance(values, dict):
+            values = [part for pair in values.items() for part in pair]
+        for value in values:
+            kind = type(value)
+            if kind is fx.Node and positions.get(value, user) < user:
+                key.append((inputs.setdefault(value, len(inputs)),))
+            elif kind in _SELF_KEYED:
+                key.append(value)
+            elif kind is float:
+                key.append(float_bits(value))
+            elif kind is bool or kind is torch.device:
+                key.append((kind, value))
+            elif kind is immutable_list or kind is immutable_dict or isinstance(value, tuple):
+                key.append(self._key(value, inputs, user, positions))
+            elif kind is slice:
+                key.append((slice, self._key((value.start, value.stop, value.step), inputs, user, positions)))
+            elif kind is fx.Node and (value in positions or not self._encoder.options.ignore_raw_node):
+                raise UnsupportedValueError(
+                    f"it uses {value.name!r}, which is not an earlier node of its graph. Run graph.lint()."
+                )
+            else:
+                key.append((object, self._rare_key(value)))
+        return tuple(key)
+
+    def _rare_key(self, value: Any) -> Any:
+        try:
+            return None if type(value) is fx.Node else self._with_slots({}, lambda: self._encoder.value(value))
+        except UnsupportedValueError:
+            return object()  # _add_call meets it again, and knows its path
+
+    def _with_slots(self, slots: dict[fx.Node, int], encode: Callable[[], Any]) -> Any:
+        outer, self._slots = self._slots, slots
+        try:
+            return encode()
+        finally:
+            self._slots = outer
+
+    def _add_call(self, node: fx.Node, inputs: dict[fx.Node, int], wrapped: bool) -> int:
+        encoder, kwargs = self._encoder, dict(node.kwargs)
+        target: Any = node.target
+        stars = 0
+        public_form: Any = None
+        if node.op == "call_function":
+            if triton_kernels.launches_kernel(target):
+                kwargs = triton_kernels.with_table_entries(kwargs)
+            try:
+                target = encode_by_name(encoder, target)
+            except UnsupportedValueError as error:
+                raise error.inside(".target") from None
+            if not encoder.canonical and rewrites.has_rule(node.target) and len(inputs) == len(node.all_input_nodes):
+                public_form = encoder.value(rewrites.public_form(node))
+        elif type(target) is not str:
+            raise UnsupportedValueError(f"the target of a {node.op} node must be a string.", ".target")
+        elif node.op == "placeholder":
+            bare = target.lstrip("*")
+            stars, target = len(target) - len(bare), None if target == node.name else bare
+        args = self._with_slots(inputs, lambda: encoder.at(".args", node.args))
+        keywords = self._with_slots(inputs, lambda: encoder.at(".kwargs", immutable_dict(kwargs)))
+        annotation = encoder.at(".type", node.type)
+        encoder.keep_alive += (node.target, node.type)
+        encoder.tables.calls.append(
+            rows.Call(node.op, target, args, keywords, annotation, len(inputs), stars, wrapped, public_form)
+        )  # type: ignore[arg-type]
+        return len(encoder.tables.calls) - 1
+
+    def _codegen(self, graph: fx.Graph) -> int | None:
+        try:
+            described = codegen.describe_codegen(graph)
+        except ValueError as error:
+            raise UnsupportedValueError(f"{error}, and code is never saved. Apply that again after loading.") from None
+        return described and self._encoder.intern(("codegen", *self._encoder.items(described, lambda _: "._codegen")))  # type: ignore[return-value]
+
+    def node(self, node: fx.Node) -> Operand:
+        encoder = self._encoder
+        if self._slots is not None and node in self._slots:
+            return encoder.intern(("input", self._slots[node]))
+        index, positions = self.positions.get(node.graph, (0, {}))
+        if self._slots is None and node in positions:
+            return encoder.intern(("node", index, positions[node]))
+        if self._slots is None and not encoder.in_metadata and not self.knows_every_graph:
+            self.nodes_met_early.append(node)
+        elif not encoder.options.ignore_raw_node:
+            raise UnsupportedValueError(
+                f"the node {node.name!r} belongs to no graph that is saved with it. "
+                "Save its graph too, or pass Options(ignore_raw_node=True) to save None in its place."
+            )
+        return None
+
+
+encodes(fx.Graph)(lambda encoder, graph: encoder.shared(graph, lambda: encoder.part(GraphWriter).graph(graph)))
+encodes(fx.Node)(lambda encoder, node: encoder.part(GraphWriter).node(node))
+
+
+class GraphReader:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._recipes: dict[int, Recipe] = {}
+        self._arguments: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
+        self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
+
+    def graph(self, index: int) -> fx.Graph:
+        decoder, row = self._decoder, self._decoder.tables.graphs[index]
+        used = set(row.calls)
+        for call in used - self._recipes.keys():
+            self._recipes[call] = self._recipe(decoder.tables.calls[call])
+        graph = fx.Graph()
+        members = nodes.add_nodes(graph, row.names, list(map(self._recipes.__getitem__, row.calls)), row.inputs)
+        if any(decoder.tables.calls[call].wrapped or isinstance(self._recipes[call].target, Absent) for call in used):
+            members = [
+                self._finish(node, decoder.tables.calls[call]) for node, call in zip(members, row.calls, strict=True)
+            ]
+        if row.codegen is not None:
+            codegen.set_codegen(graph, *decoder.value(row.codegen))
+        if row.prints_public_names:
+            rewrite_printing.print_public_names(graph)
+        self.graphs.append((graph, members))
+        return graph
+
+    def _recipe(self, call: rows.Call) -> Recipe:
+        value = self._decoder.value
+        target = value(call.target)
+        if call.stars:
+            target = "*" * call.stars + expect(target, str, "a starred parameter")
+        elif call.op == "call_function" and not callable(target):
+            raise InvalidPayloadError("a node's target cannot be called")
+        key = (call.args, call.kwargs)
+        if key not in self._arguments:
+            self._arguments[key] = _argument_recipe(value(call.args), value(call.kwargs), call.arity)
+        return Recipe(call.op, target, value(call.annotation), call.arity, *self._arguments[key])
+
+    def _finish(self, node: fx.Node, call: rows.Call) -> fx.Node:
+        if call.wrapped and codegen.may_be_wrapped(node.target):
+            node.meta["is_wrapped"] = True
+        return _inline(node, self._decoder.value(call.public_form)) if isinstance(node.target, Absent) else node
+
+
+def _argument_recipe(args: tuple[Any, ...], kwargs: dict[str, Any], arity: int) -> tuple[Any, Any, Any]:
+    leading = [item.k if type(item) is Slot else None for item in args[:arity]]
+    if leading == list(range(arity)) and not _has_slots((args[arity:], kwargs)):
+        return args[arity:], kwargs, None
+    return None, _NO_KWARGS, functools.partial(_fill, (args, kwargs))
+
+
+def _has_slots(template: Any) -> bool:
+    found: list[bool] = []
+    fx.node.map_aggregate(template, lambda item: found.append(type(item) is Slot))
+    return any(found)
+
+
+def _fill(template: Any, inputs: list[fx.Node]) -> Any:
+    return fx.node.map_aggregate(template, lambda item: inputs[item.k] if type(item) is Slot else item)
+
+
+def _inline(node: fx.Node, form: fx.Graph) -> fx.Node:
+    """Replace a call of a private function that this torch lacks. Returns the node that is to take its metadata."""
+    graph = node.graph
+    rewrite_printing.keep_mode_switches()
+    inputs = node.all_input_nodes
+    with graph.inserting_before(node):
+        result = graph.graph_copy(form, dict(zip(form.find_nodes(op="placeholder"), inputs, strict=True)))
+    for user in list(node.users):
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda used: result if used is node else used)
+    graph.erase_node(node)
+    if not isinstance(result, fx.Node) or result in inputs:
+        return node
+    result.name = node.name
+    return result
+
+
+decodes("graph")(lambda decoder, index: decoder.part(GraphReader).graph(index))
+decodes("node")(lambda decoder, graph, position: decoder.part(GraphReader).graphs[graph][1][position])
+decodes("input")(lambda _, k: Slot(k))
+
+
+@decodes("codegen")
+def _decode_codegen(_: Decoder, kind: str, *fields: Any) -> tuple[Any, ...]:
+    if kind != "boxed":
+        expect(fields[2], pytrees.TreeSpec | None, "the output specification")
+    if kind == "export":
+        for shuffle in fields[4:6]:
+            expect(shuffle, fx.GraphModule, "a graph that shuffles inputs or outputs")
+    return kind, *fields
+
+
+@encodes(triton_kernels.TableEntry)
+def _encode_triton(encoder: Encoder, entry: triton_kernels.TableEntry) -> Operand:
+    if entry.kind == "constants":
+        return encoder.intern(("triton", entry.kind, encoder.value(immutable_dict(entry.content))))
+    name = triton_kernels.kernel_name(entry.content)
+    if name is None:
+        raise UnsupportedValueError("this Triton kernel has no importable name. Define it at module level.")
+    return encoder.intern(("triton", entry.kind, encoder.intern(("name", *name))))
+
+
+decodes("triton")(
+    lambda _, kind, content: triton_kernels.add_to_table(kind, dict(content) if kind == "constants" else content)
+)

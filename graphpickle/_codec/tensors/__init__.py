@@ -1,0 +1,1 @@
+"""Tensors, their storages, and symbolic sizes."""

@@ -1,0 +1,264 @@
+"""Options(tensors="external"): what state_dict() holds is left out, and bound again from `state_dict=`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.tensors.kinds import TensorKinds, with_grad_flags
+from graphpickle._codec.tensors.storages import allocate, copy_values, storage_bytes
+from graphpickle._codec.tensors.tensor_loader import View, real_view, with_flags
+from graphpickle._codec.tensors.tensor_saver import TensorWriter
+from graphpickle._codec.values.constants import parse_device
+from graphpickle._format import tables as rows
+from graphpickle._torch import pytrees, tensors
+from graphpickle.errors import StateDictError, UnsupportedValueError, UsageError
+
+_LAZY_BITS = rows.CONJUGATE | rows.NEGATIVE
+# Tracing turns a tensor that the code makes into a buffer of this name, which no checkpoint of the model has.
+_TRACED_CONSTANT = "_tensor_constant"
+
+
+def state_of(root: Any) -> dict[str, Any]:
+    """The state_dict entries of the modules and programs in `root`."""
+    state: dict[str, Any] = {}
+    for holder in _holders(root):
+        own = holder.state_dict(keep_vars=True) if isinstance(holder, nn.Module) else holder.state_dict
+        if clashes := [key for key, value in own.items() if state.setdefault(key, value) is not value]:
+            raise UnsupportedValueError(
+                f"two modules hold different tensors under {clashes[0]!r}, which one state_dict cannot supply. "
+                "Save them apart, or as children of one nn.ModuleDict."
+            )
+    return state
+
+
+def _holders(value: Any) -> Iterator[Any]:
+    if isinstance(value, nn.Module | torch.export.ExportedProgram):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _holders(item)
+
+
+def announce_externals(encoder: Encoder, state: dict[str, Any]) -> None:
+    encoder.part(TensorKinds).external_keys.update({id(value): key for key, value in reversed(state.items())})
+
+
+def leave_out_externals(encoder: Encoder, state: dict[str, Any]) -> None:
+    """List the keys, and drop the data of each storage that they supply."""
+    tables = encoder.tables
+    # A key whose value the module computes, as quantized layers do, has no operand: its data stays in the payload.
+    held = {
+        key: encoder.operands.get(id(value)) if isinstance(value, torch.Tensor) else None
+        for key, value in state.items()
+    }
+    tables.externals = [
+        (key, operand)
+        for key, operand in held.items()
+        if operand is None or operand < 0 or tables.tag(operand) == "external"
+    ]
+    supplied = {id(value) for key, value in state.items() if not _is_traced_constant(key)}
+    kinds: dict[int, int] = {}
+    for storage, views in enumerate(encoder.part(TensorWriter).views):
+        index = tables.storages[storage]
+        kind = tables.storage_kinds[index]
+        external = [view for view in views if id(view) in supplied]
+        covered = len(external) == len(views) or any(
+            _fills(view, kind.nbytes) for view in external if kind.source == rows.DATA
+        )
+        if external and covered and kind.source == rows.DATA:
+            if index not in kinds:
+                kinds[index] = len(tables.storage_kinds)
+                tables.storage_kinds.append(kind._replace(source=rows.EXTERNAL))
+            tables.storages[storage] = kinds[index]
+
+
+def _is_traced_constant(key: str) -> bool:
+    return key.rpartition(".")[2].startswith(_TRACED_CONSTANT)
+
+
+def _fills(tensor: torch.Tensor, nbytes: int) -> bool:
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.numel() * tensor.element_size() == nbytes and tensor.detach().permute(by_stride).is_contiguous()
+
+
+class Externals:
+    """The caller's tensors, checked against the payload."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._tables = decoder, decoder.tables
+        self._state: Mapping[str, Any] = {}
+        self._given: dict[int, Any] = {}  # by operand
+
+    def accept(self, state: Mapping[str, Any] | None, views: list[View]) -> None:
+        if self._tables.externals is None:
+            if state:
+                raise UsageError(
+                    'state_dict= is for payloads saved with Options(tensors="external"), and this one was not.'
+                )
+            return
+        if self._decoder.fake and state is None:
+            return
+        self._state = state or {}
+        keys: dict[Any, list[str]] = {}  # tied weights have several keys, of which one is enough
+        for key, operand in self._tables.externals:
+            keys.setdefault(key if operand is None else operand, []).append(key)
+        problems = [problem for operand, names in keys.items() if (problem := self._take(operand, names, views))]
+        if problems:
+            cause = "state_dict= does not fit the payload" if state is not None else "the payload holds no weights"
+            more = f"; and {len(problems) - 50} more" if len(problems) > 50 else ""
+            raise StateDictError(
+                f"{cause}: {'; '.join(problems[:50])}{more}. Pass the model's state_dict=, or fake=True."
+            )
+
+    def _take(self, operand: int | str, keys: list[str], views: list[View]) -> str | None:
+        present = [key for key in keys if key in self._state]
+        if not present:
+            return (
+                None if all(map(_is_traced_constant, keys)) and self._is_stored(operand) else f"{keys[0]!r} is missing"
+            )
+        if isinstance(operand, str):
+            return None
+        if operand < 0:
+            view = views[self._tables.tensor_layouts[~operand]]
+            shape, dtype = view.geometry[0], str(view.dtype)
+        else:
+            _, sizes, kind, *_ = self._tables.items(operand)
+            shape, dtype = (
+                tuple(map(self._tables.constant, self._tables.items(sizes))),
+                f"torch.{self._tables.items(kind)[0]}",
+            )
+        first = self._given[operand] = self._state[present[0]]
+        for key in present:
+            given = self._state[key]
+            if not isinstance(given, torch.Tensor):
+                return f"{key!r} is a {type(given).__name__}, not a tensor"
+            if (tuple(given.shape), str(given.dtype)) != (shape, dtype):
+                return f"{key!r} is {given.dtype} of shape {tuple(given.shape)}, not {dtype} of shape {shape}"
+            if operand < 0 and not self._decoder.fake and not self._has_values(given, operand):
+                return f"{key!r} is not an ordinary tensor with data, as the saved one was"
+            if operand < 0 and not self._decoder.fake and not _same_values(given, first):
+                return f"{key!r} and {present[0]!r} are tied in the payload, but differ"
+        return None
+
+    def _has_values(self, given: torch.Tensor, operand: int) -> bool:
+        device = self._tables.storage_kinds[self._tables.storages[self._tables.tensor_storages[~operand]]].device
+        return (
+            tensors.classify(given) in ("dense", "cast")
+            and not tensors.is_fake(given)
+            and (device == "meta" or not given.is_meta)
+        )
+
+    def _is_stored(self, operand: int | str) -> bool:
+        tables = self._tables
+        if isinstance(operand, str) or operand >= 0:
+            return False
+        return tables.storage_kinds[tables.storages[tables.tensor_storages[~operand]]].source == rows.DATA
+
+    def bind_storages(self, views: list[View], memories: list[torch.Tensor | None]) -> dict[int, torch.Tensor]:
+        """Fill in the external storages. Returns, by operand, the caller's tensors that can be used as they are."""
+        if not self._given:
+            return {}
+        tables, adopted = self._tables, {}
+        hooked = {entry[1] for entry in tables.values if entry[0] == "tensor_hooks"}  # the caller's must not gain hooks
+        groups: dict[int, list[tuple[int, View, torch.Tensor]]] = {}
+        for operand, given in self._given.items():
+            if operand < 0:
+                view = views[tables.tensor_layouts[~operand]]
+                groups.setdefault(tables.tensor_storages[~operand], []).append((operand, view, given))
+        for storage, group in groups.items():
+            kind = tables.storage_kinds[tables.storages[storage]]
+            # A model that was traced without weights gets them where they are.
+            device = group[0][2].device if kind.source == rows.META else parse_device(kind.device)
+            if kind.source != rows.DATA and _fits_in_place(group, kind.nbytes, device):
+                memories[storage] = storage_bytes(group[0][2])
+                adopted.update(
+                    {
+                        operand: given
+                        for operand, view, given in group
+                        if _has_flags(given, view.flags) and operand not in hooked
+                    }
+                )
+                continue
+            memory = memories[storage]
+            if memory is None or kind.source == rows.META:
+                memory = memories[storage] = _zeros(kind.nbytes, device)
+            for _, view, given in group:
+                copy_values(with_flags(real_view(memory, view), view.flags & _LAZY_BITS), given)
+        return adopted
+
+    def whole_tensor(self, key: str) -> Any | None:
+        return next((self._given.get(operand) for name, operand in self._tables.externals or () if name == key), None)  # type: ignore[arg-type]
+
+    def load_computed_keys(self, root: Any) -> None:
+        computed = [key for key, operand in self._tables.externals or () if operand is None and key in self._state]
+        for holder in _holders(root) if computed and not self._decoder.fake else ():
+            if isinstance(holder, nn.Module):
+                state = holder.state_dict()  # for the layers' versions, which it carries
+                # Loading rounds a quantized layer's scale, so it is done only where something differs.
+                if given := {
+                    k: self._state[k] for k in computed if k in state and not _same_leaves(self._state[k], state[k])
+                }:
+                    state.update(given)
+                    holder.load_state_dict(state)
+
+
+def _zeros(nbytes: int, device: torch.device) -> torch.Tensor:
+    return allocate(nbytes, View(torch.uint8, ((nbytes,), (1,), 0), 0), device).zero_()
+
+
+def _same_leaves(a: Any, b: Any) -> bool:
+    (first, first_spec), (second, second_spec) = pytrees.flatten(a), pytrees.flatten(b)
+    return first_spec == second_spec and all(
+        x.dtype == y.dtype and torch.equal(x.cpu(), y.cpu()) if torch.is_tensor(x) and torch.is_tensor(y) else x is y
+        for x, y in zip(first, second, strict=True)
+    )
+
+
+def _same_values(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b or a.is_meta or (a.data_ptr(), a.stride(), a.device) == (b.data_ptr(), b.stride(), b.device):
+        return True
+    first, second = (
+        t.detach().cpu().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8) for t in (a, b)
+    )
+    return torch.equal(first, second)
+
+
+def _fits_in_place(group: list[tuple[int, View, torch.Tensor]], nbytes: int, device: torch.device) -> bool:
+    """Whether the tensors already lie in one storage as the saved ones did. Views and as_strided depend on that."""
+    return len({tensors.storage_identity(given) for _, _, given in group}) == 1 and all(
+        (given.shape, given.stride(), given.storage_offset()) == view.geometry
+        and rows.CONJUGATE * given.is_conj() | rows.NEGATIVE * given.is_neg() == view.flags & _LAZY_BITS
+        and given.untyped_storage().nbytes() >= nbytes
+        and given.device.type == device.type
+        and device.index in (None, given.device.index)
+        for _, view, given in group
+    )
+
+
+def _has_flags(given: torch.Tensor, flags: int) -> bool:
+    kind = nn.Parameter if flags & rows.PARAMETER else torch.Tensor
+    return type(given) is kind and given.requires_grad == bool(flags & rows.REQUIRES_GRAD)
+
+
+@decodes("external")
+def _decode_external(
+    decoder: Decoder, key: str, shape: Any, dtype: torch.dtype, device: torch.device, flags: int
+) -> Any:
+    """A tensor that is not one strided view is the caller's own object."""
+    if decoder.fake:
+        with decoder.part(FakeWorld).mode():
+            return with_grad_flags(torch.empty(shape, dtype=dtype, device=device), flags)
+    given = decoder.part(Externals).whole_tensor(key)
+    if given is None:
+        raise StateDictError(f"{key!r} is missing. Pass the model's state_dict=, or fake=True.")
+    moved = given.to(device)
+    same = (moved.requires_grad, tensors.is_parameter(moved)) == (
+        bool(flags & rows.REQUIRES_GRAD),
+        bool(flags & rows.PARAMETER),
+    )
+    return moved if same else with_grad_flags(moved.detach(), flags)

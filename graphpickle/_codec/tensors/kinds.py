@@ -1,0 +1,251 @@
+"""Tensors of every kind. Whatever is not one strided view is an entry whose operands are such views."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import Encoder, encodes_instances
+from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.tensors.storages import allocate
+from graphpickle._codec.tensors.tensor_loader import View
+from graphpickle._codec.tensors.tensor_saver import TensorWriter
+from graphpickle._codec.values.containers import encode_attributes
+from graphpickle._codec.values.references import expect_class
+from graphpickle._format import tables as rows
+from graphpickle._format.dtypes import QUANTIZED_DTYPES
+from graphpickle._format.tables import Entry, Operand
+from graphpickle._format.validate.tensors import elements_reached
+from graphpickle._torch import exotic, script_objects, tensors
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+_PACKED_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
+_UNINITIALIZED: tuple[Any, Any] = (torch.nn.UninitializedBuffer, torch.nn.UninitializedParameter)
+
+
+class TensorKinds(dict[tuple[type, int], tuple[str, bool, int]]):
+    """By class and dispatch signature: the kind of tensor, whether it is fake, and its flags."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.add = encoder.part(TensorWriter).add
+        self.external_keys: dict[int, str] = {}  # by id(): the tensors that are left to state_dict=
+
+    def learn(self, key: tuple[type, int], tensor: torch.Tensor) -> tuple[str, bool, int]:
+        flags = rows.CONJUGATE * tensor.is_conj() | rows.NEGATIVE * tensor.is_neg()
+        self[key] = (
+            tensors.classify(tensor),
+            tensors.is_fake(tensor),
+            flags | rows.PARAMETER * (key[0] is torch.nn.Parameter),
+        )
+        return self[key]
+
+
+@encodes_instances(torch.Tensor)
+def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
+    operand = encoder.operands.get(id(tensor))
+    if type(operand) is int:
+        return operand
+    kinds = encoder.part(TensorKinds)
+    key = (type(tensor), tensors.dispatch_signature(tensor))
+    kind, fake, flags = kinds.get(key) or kinds.learn(key, tensor)
+    attributes = tensor.__dict__
+    if kind == "dense":
+        base = tensors.base_of(tensor) if fake else None
+        # The parts of a sparse tensor are views of it, and it is described by them.
+        base_operand = None if base is None or base.layout != torch.strided else encode_tensor(encoder, base)
+        if "_is_param" in attributes and tensors.is_parameter(tensor):
+            flags |= rows.PARAMETER
+        is_strided = type(base_operand) is int and base_operand < 0
+        operand = encoder.operands[id(tensor)] = kinds.add(tensor, fake, flags, base_operand if is_strided else None)  # type: ignore[arg-type]
+    elif kind == "functional":
+        return encoder.value(tensors.unwrapped(tensor))
+    elif id(tensor) in kinds.external_keys and kind != "uninitialized":
+        parts = (kinds.external_keys[id(tensor)], tuple(tensor.shape), tensor.dtype, tensor.device, _flags(tensor))
+        return encoder.shared(tensor, lambda: ("external", *encoder.items(parts)))
+    elif kind in _PARTS:
+        operand = encoder.shared(tensor, lambda: _describe(encoder, kind, tensor))
+    else:
+        raise UnsupportedValueError(
+            f"a {kind} tensor of type {type(tensor).__qualname__} cannot be taken apart. "
+            "Use an ordinary tensor, or give the class __tensor_flatten__ and __tensor_unflatten__."
+        )
+    if not fake and any(hooks := tensors.gradient_hooks(tensor)):
+        encoder.add(("tensor_hooks", operand, *encoder.items(hooks, lambda _: ".hooks")))
+    if kind not in ("wrapper", "jagged") and not attributes.keys() <= tensors.OWN_ATTRIBUTES:
+        kept = {name: value for name, value in attributes.items() if not tensors.is_torchs_attribute(name)}
+        encode_attributes(encoder, operand, tensor, kept)
+    return operand
+
+
+@decodes("tensor_hooks")
+def _decode_tensor_hooks(_: Decoder, tensor: torch.Tensor, on_gradient: Any, after_accumulation: Any) -> None:
+    if not tensors.is_fake(tensor):
+        for hook in on_gradient:
+            tensor.register_hook(hook)
+        for hook in after_accumulation:
+            tensor.register_post_accumulate_grad_hook(hook)
+
+
+def _flags(tensor: torch.Tensor) -> int:
+    return rows.REQUIRES_GRAD * tensor.requires_grad | rows.PARAMETER * tensors.is_parameter(tensor)
+
+
+def with_grad_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
+    requires_grad = bool(flags & rows.REQUIRES_GRAD)
+    if flags & rows.PARAMETER:
+        return tensors.as_parameter(tensor, requires_grad)
+    return tensor if tensor.requires_grad == requires_grad else tensor.requires_grad_(requires_grad)
+
+
+def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Entry:
+    try:
+        parts = _PARTS[kind](tensor)
+    except RuntimeError as error:
+        raise UnsupportedValueError(
+            f"torch cannot take this {kind} tensor apart ({error!s:.200}). Use a dense one."
+        ) from error
+    return (kind, *encoder.items(parts, lambda _: ""))
+
+
+def _sizes(values: Any) -> Any:
+    if not isinstance(values, tuple | list) or not all(
+        type(value) is torch.SymInt or (type(value) is int and value >= 0) for value in values
+    ):
+        raise InvalidPayloadError("a size, stride or offset is out of range")
+    return values
+
+
+def _sparse_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
+    coalesced = tensor.layout == torch.sparse_coo and tensor.is_coalesced()
+    return _flags(tensor), tensor.layout, tuple(tensor.shape), coalesced, *exotic.sparse_parts(tensor)
+
+
+@decodes("sparse")
+def _decode_sparse(_: Decoder, flags: int, layout: torch.layout, shape: Any, coalesced: bool, *parts: Any) -> Any:
+    return with_grad_flags(exotic.make_sparse(layout, _sizes(shape), coalesced, parts), flags)
+
+
+def _quantized_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
+    geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+    return _flags(tensor), tensor.dtype, *geometry, *exotic.quantized_parts(tensor)
+
+
+@decodes("quantized")
+def _decode_quantized(_: Decoder, flags: int, dtype: Any, shape: Any, stride: Any, offset: int, *parts: Any) -> Any:
+    memory, *quantizer = parts
+    _sizes((*shape, *stride, offset))
+    available = memory.untyped_storage().nbytes() * _PACKED_PER_BYTE.get(dtype, 1)
+    if str(dtype).removeprefix("torch.") not in QUANTIZED_DTYPES:
+        raise InvalidPayloadError("a quantized tensor has a dtype that is not quantized")
+    if elements_reached(shape, stride, offset) * dtype.itemsize > available:
+        raise InvalidPayloadError("a quantized tensor reaches outside its storage")
+    return with_grad_flags(exotic.make_quantized(memory, dtype, (shape, stride, offset), tuple(quantizer)), flags)
+
+
+def _wrapper_parts(tensor: Any) -> tuple[Any, ...]:
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names}
+    return _flags(tensor), type(tensor), inner, context, tuple(tensor.shape), tensor.stride()
+
+
+def _users_class(kind: Any) -> Any:
+    if expect_class(kind, torch.Tensor, "a tensor") in (torch.Tensor, torch.nn.Parameter) or tensors.is_fake_class(
+        kind
+    ):
+        raise InvalidPayloadError("the class of a tensor is no subclass")
+    return kind
+
+
+@decodes("wrapper")
+def _decode_wrapper(_: Decoder, flags: int, kind: Any, inner: Any, context: Any, shape: Any, stride: Any) -> Any:
+    made = _users_class(kind).__tensor_unflatten__(dict(inner), context, torch.Size(_sizes(shape)), _sizes(stride))
+    return with_grad_flags(made, flags)
+
+
+def _cast_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _flags(tensor), type(tensor), tensors.make_subclass(torch.Tensor, tensor)
+
+
+@decodes("cast")
+def _decode_cast(_: Decoder, flags: int, kind: Any, plain: torch.Tensor) -> torch.Tensor:
+    if tensors.is_fake(plain):  # a fake tensor cannot be of another class
+        return with_grad_flags(plain, flags | rows.PARAMETER * issubclass(_users_class(kind), torch.nn.Parameter))
+    return with_grad_flags(tensors.make_subclass(_users_class(kind), plain), flags)
+
+
+@decodes("nested")
+def _decode_nested(_: Decoder, flags: int, buffer: torch.Tensor, sizes: Any, strides: Any, offsets: Any) -> Any:
+    if not (buffer.dim() == 1 and buffer.is_contiguous() and not buffer.storage_offset() and sizes):
+        raise InvalidPayloadError("the buffer of a nested tensor is malformed")
+    for shape, stride, offset in zip(sizes, strides, offsets, strict=True):
+        if elements_reached(_sizes(shape), _sizes(stride), *_sizes((offset,))) > buffer.numel():
+            raise InvalidPayloadError("a nested tensor reaches outside its buffer")
+    return with_grad_flags(exotic.make_nested(buffer, sizes, strides, offsets), flags)
+
+
+@decodes("jagged")
+def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, lengths: Any, *rest: Any) -> torch.Tensor:
+    if not all(isinstance(extreme, torch.Tensor) for extreme in rest[1].values()):
+        raise InvalidPayloadError("the cached lengths of a jagged tensor are malformed")
+    if tensors.is_fake(values):
+        decoder.part(FakeWorld).shape_env()  # the ragged size is a symbol
+    return with_grad_flags(exotic.make_jagged(values, offsets, lengths, *rest), flags)
+
+
+@decodes("mkldnn")
+def _decode_mkldnn(_: Decoder, flags: int, dense: torch.Tensor) -> torch.Tensor:
+    exotic.require_own_memory(dense)
+    return with_grad_flags(dense if tensors.is_fake(dense) else dense.to_mkldnn(), flags)
+
+
+decodes("batched")(lambda _, inner, dim, level: tensors.make_batched(inner, dim, level))
+
+
+@decodes("tracked")
+def _decode_tracked(_: Decoder, flags: int, inner: torch.Tensor) -> torch.Tensor:
+    return with_grad_flags(tensors.make_tracked(inner), flags)
+
+
+@decodes("uninitialized")
+def _decode_uninitialized(decoder: Decoder, is_parameter: bool, requires_grad: bool, device: Any, dtype: Any) -> Any:
+    """It holds no data and has no fake form, so in a fake load it waits on the meta device."""
+    device = torch.device("meta") if decoder.fake else device
+    allocate(0, View(torch.uint8, ((0,), (1,), 0), 0), device)  # names the device if it is absent
+    return _UNINITIALIZED[is_parameter](requires_grad, device, dtype)
+
+
+_PARTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
+    "sparse": _sparse_parts,
+    "quantized": _quantized_parts,
+    "wrapper": _wrapper_parts,
+    "cast": _cast_parts,
+    "nested": lambda tensor: (_flags(tensor), *exotic.nested_parts(tensor)),
+    "jagged": lambda tensor: (_flags(tensor), *exotic.jagged_parts(tensor)),
+    "mkldnn": lambda tensor: (_flags(tensor), tensor.detach().to_dense()),
+    "batched": tensors.batched_parts,
+    "tracked": lambda tensor: (_flags(tensor), tensors.unwrapped(tensor)),
+    "uninitialized": lambda tensor: (
+        isinstance(tensor, _UNINITIALIZED[1]),
+        tensor.requires_grad,
+        tensor.device,
+        tensor.dtype,
+    ),
+}
+
+
+@encodes_instances(torch.ScriptObject, script_objects.ScriptObjectWithoutData)
+def _encode_script_object(encoder: Encoder, value: Any) -> Operand:
+    try:
+        return encoder.shared(
+            value, lambda: ("script_object", *encoder.items(script_objects.script_object_parts(value)))
+        )
+    except ValueError as error:
+        raise UnsupportedValueError(f"{error}. Give the class def_pickle, or remove the object.") from None
+
+
+@decodes("script_object")
+def _decode_script_object(decoder: Decoder, class_name: str, state: Any) -> Any:
+    decoder.trust.require_class(class_name)
+    return script_objects.make_script_object(class_name, state)

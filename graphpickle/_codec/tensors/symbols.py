@@ -1,0 +1,122 @@
+"""SymInt, SymFloat and SymBool, and the bare symbols and ranges that torch.export keeps."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._format.tables import Extent, Operand, SymbolicNumber
+from graphpickle._torch import fake_modes
+from graphpickle.errors import UnsupportedValueError
+
+_KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+# What the example inputs happened to be, and what follows from other facts.
+_INCIDENTAL_FACTS = ("hint", "hint_override", "source", "axiom")
+
+
+class SymbolWriter:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._table: Any = None
+        self._rows: dict[tuple[Any, ...], int] = {}
+        self._extents: dict[tuple[Any, ...], tuple[Extent, ...]] = {}
+        self.graph: fx.Graph | None = None  # a bare symbol belongs to the ShapeEnv of the graph that it is found near
+
+    def extents(self, values: Any) -> tuple[Extent, ...]:
+        key = fake_modes.size_identities(values)
+        extents = self._extents.get(key)
+        if extents is None:
+            extents = self._extents[key] = tuple(
+                [value if type(value) is int else self._extent(value) for value in values]
+            )
+            self._encoder.keep_alive.append(values)
+        return extents
+
+    def _extent(self, value: torch.SymInt) -> Extent:
+        # torch may turn a symbolic size that has become constant into an int at any time, so it is saved as one.
+        constant = getattr(getattr(value.node, "expr", None), "is_Integer", False)
+        return int(value.node.expr) if constant else ~self.number(value)
+
+    def number(self, value: Any) -> int:
+        node = value.node
+        if getattr(node, "shape_env", None) is None:
+            raise UnsupportedValueError(f"the size {value} belongs to no ShapeEnv. Save the tensor that it comes from.")
+        hint = node.hint if isinstance(node.hint, int | float) and not self._encoder.canonical else None
+        if type(hint) is int and not -(1 << 63) <= hint < 1 << 63:
+            raise UnsupportedValueError(f"the symbolic integer {value} does not fit in 64 bits. Use a float.")
+        row = SymbolicNumber(_KINDS[type(value)], self._index(node.shape_env, node.expr), hint)
+        key = (*row[:2], repr(hint))
+        if key not in self._rows:
+            self._rows[key] = len(self._encoder.tables.symbolic_numbers)
+            self._encoder.tables.symbolic_numbers.append(row)
+        return self._rows[key]
+
+    def bare(self, expression: Any) -> int:
+        nodes = self.graph.nodes if self.graph is not None else ()
+        examples = (node.meta.get(key) for node in nodes for key in ("val", "example_value"))
+        return self._index(fake_modes.shape_env_in(examples), expression)
+
+    def write_facts(self) -> None:
+        if self._table is not None:
+            self._table.write_facts()
+
+    def _index(self, env: Any, expression: Any) -> int:
+        if self._table is None:
+            from graphpickle._codec.tensors.expressions import ExpressionTable
+
+            self._table = ExpressionTable(self._encoder.tables, _INCIDENTAL_FACTS if self._encoder.canonical else ())
+        return self._table.index(env, expression)
+
+
+class SymbolReader:
+    """Every expression and symbolic number of the payload, in the load's ShapeEnv."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.expressions: list[Any] = []
+        self.numbers: list[Any] = []
+        if decoder.tables.expressions:
+            from graphpickle._codec.tensors.expressions import read_expressions
+            from graphpickle._torch import shapes
+
+            world = decoder.part(FakeWorld)
+            env = world.shape_env()
+            world.undo_steps.append(shapes.snapshot(env))
+            self.expressions = read_expressions(decoder.tables, env)
+            self.numbers = [
+                shapes.make_number(env, kind, self.expressions[expression], hint)
+                for kind, expression, hint in decoder.tables.symbolic_numbers
+            ]
+
+    def extents(self, values: tuple[Extent, ...]) -> tuple[Any, ...]:
+        return tuple([value if value >= 0 else self.numbers[~value] for value in values])
+
+
+@encodes(*_KINDS)
+def _encode_symbolic(encoder: Encoder, value: Any) -> Operand:
+    return encoder.intern(("symbolic", encoder.part(SymbolWriter).number(value)))
+
+
+decodes("symbolic")(lambda decoder, index: decoder.part(SymbolReader).numbers[index])
+
+
+@encodes_instances("sympy.core.basic.Basic")
+def _encode_expression(encoder: Encoder, expression: Any) -> Operand:
+    return encoder.intern(("expression", encoder.part(SymbolWriter).bare(expression)))
+
+
+decodes("expression")(lambda decoder, index: decoder.part(SymbolReader).expressions[index])
+
+
+@encodes_instances(fake_modes.VALUE_RANGES)
+def _encode_value_range(encoder: Encoder, bounds: Any) -> Operand:
+    return encoder.intern(("value_range", *encoder.items((bounds.lower, bounds.upper))))
+
+
+@decodes("value_range")
+def _decode_value_range(_: Decoder, lower: Any, upper: Any) -> Any:
+    from graphpickle._torch import shapes
+
+    return shapes.value_range(lower, upper)

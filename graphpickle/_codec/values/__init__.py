@@ -1,0 +1,1 @@
+"""Python's own values, and what is saved by name."""

@@ -1,0 +1,140 @@
+"""Tuples, lists, dicts, sets and their kin. Mutable ones are shared by identity, the others by content."""
+
+import collections
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._codec.values.references import bindable
+from graphpickle._format.tables import Operand
+from graphpickle._format.text import is_dunder
+from graphpickle._targets.names import stable_name
+from graphpickle._torch.tensors import CUSTOM_REPR, is_torchs_attribute
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+_MAX_EQUAL_HASHES = 200
+
+
+def _spread(keys: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Numbers hash alike in every process, so keys could be chosen to make filling a table quadratic."""
+    if len(keys) > _MAX_EQUAL_HASHES and max(collections.Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES:
+        raise InvalidPayloadError("the keys of a dict or set have been chosen to collide")
+    return keys
+
+
+def as_pairs(flat: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
+    if len(flat) % 2:
+        raise ValueError("a key has no value")
+    if len(flat) > 2 * _MAX_EQUAL_HASHES:
+        _spread(flat[::2])
+    items = iter(flat)
+    return zip(items, items)  # noqa: B905  (the keyword makes the call several times slower)
+
+
+def _set_order(item: Any) -> tuple[str, str]:
+    """An order that neither hashes nor addresses decide."""
+    if isinstance(item, frozenset | tuple):
+        parts = list(map(_set_order, item))
+        return type(item).__name__, repr(parts if isinstance(item, tuple) else sorted(parts))
+    return type(item).__name__, stable_name(item) if callable(item) else repr(item)
+
+
+def _contents(encoder: Encoder, value: Any) -> list[Operand]:
+    if isinstance(value, dict):
+        return encoder.pairs(value)
+    return encoder.items(sorted(value, key=_set_order) if isinstance(value, set | frozenset) else value)
+
+
+def _define(tag: str, kind: type, *, mutable: bool) -> None:
+    if mutable:
+        encodes(kind)(lambda encoder, value: encoder.shared(value, lambda: (tag, *_contents(encoder, value))))
+    else:
+        encodes(kind)(lambda encoder, value: encoder.intern((tag, *_contents(encoder, value))))
+    arrange: Any = as_pairs if issubclass(kind, dict) else _spread if kind in (set, frozenset) else tuple
+    decodes(tag)(lambda _, *items: kind(arrange(items)))
+
+
+_define("list", list, mutable=True)
+_define("set", set, mutable=True)
+_define("dict", dict, mutable=True)
+_define("frozenset", frozenset, mutable=False)
+_define("size", torch.Size, mutable=False)
+_define("fixed_list", immutable_list, mutable=False)
+_define("fixed_dict", immutable_dict, mutable=False)
+
+
+@encodes(tuple)
+def _encode_tuple(encoder: Encoder, value: tuple[Any, ...]) -> Operand:
+    if len(value) == 2 and type(value[0]) is type(value[1]) is str:  # most nodes have such a pair in their metadata
+        return encoder.intern(("tuple", *value))
+    return encoder.intern(("tuple", *encoder.items(value)))
+
+
+decodes("tuple")(lambda _, *items: items)
+
+
+@encodes(collections.OrderedDict)
+def _encode_ordered_dict(encoder: Encoder, value: Any) -> Operand:
+    is_new = id(value) not in encoder.operands
+    operand = encoder.shared(value, lambda: ("ordered_dict", *encoder.pairs(value)))
+    if is_new:  # a state_dict carries the versions of its layers as an attribute
+        encode_attributes(encoder, operand, value, vars(value))
+    return operand
+
+
+decodes("ordered_dict")(lambda _, *flat: collections.OrderedDict(as_pairs(flat)))
+
+
+def encode_attributes(encoder: Encoder, operand: int, owner: Any, attributes: dict[str, Any]) -> None:
+    """The Python attributes of a tensor or an OrderedDict."""
+    if reserved := [name for name in attributes if _is_reserved(owner, name)]:
+        raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of its class. Remove it.")
+    if attributes:
+        encoder.add(("attributes", operand, encoder.intern(("fixed_dict", *encoder.pairs(attributes, ".{}")))))
+
+
+def _is_reserved(owner: Any, name: str) -> bool:
+    base = torch.Tensor if isinstance(owner, torch.Tensor) else collections.OrderedDict
+    return is_torchs_attribute(name) or is_dunder(name) or name == CUSTOM_REPR or hasattr(base, name)
+
+
+@decodes("attributes")
+def _decode_attributes(_: Decoder, owner: Any, attributes: dict[str, Any]) -> None:
+    if any(_is_reserved(owner, name) for name in attributes):
+        raise InvalidPayloadError("a value has an attribute that hides one of its class")
+    for name, value in attributes.items():
+        vars(owner).setdefault(name, value)  # a tensor from state_dict= keeps its own
+
+
+@encodes(slice, range)
+def _encode_bounds(encoder: Encoder, value: slice | range) -> Operand:
+    bounds = encoder.items((value.start, value.stop, value.step), (".start", ".stop", ".step").__getitem__)
+    return encoder.intern((type(value).__name__, *bounds))
+
+
+decodes("slice")(lambda _, *bounds: slice(*bounds))
+decodes("range")(lambda _, *bounds: range(*bounds))
+
+
+@encodes(collections.defaultdict)
+def _encode_default_dict(encoder: Encoder, value: Any) -> Operand:
+    return encoder.shared(
+        value, lambda: ("default_dict", encoder.at(".default_factory", value.default_factory), *encoder.pairs(value))
+    )
+
+
+@decodes("default_dict")
+def _decode_default_dict(decoder: Decoder, factory: Callable[[], Any] | None, *flat: Any) -> dict[Any, Any]:
+    return collections.defaultdict(bindable(decoder, factory), as_pairs(flat))
+
+
+@encodes(collections.deque)
+def _encode_deque(encoder: Encoder, value: Any) -> Operand:
+    return encoder.shared(value, lambda: ("deque", encoder.value(value.maxlen), *encoder.items(value)))
+
+
+decodes("deque")(lambda _, limit, *items: collections.deque(items, limit))

@@ -1,0 +1,244 @@
+"""Enums, named tuples, dataclasses, pytrees and plain instances. No constructor runs when they load."""
+
+import collections
+import copyreg
+import dataclasses
+import enum
+import types
+from typing import Any
+
+import torch
+from torch.fx.immutable_collections import immutable_dict
+from torch.fx.passes.shape_prop import TensorMetadata
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import Encoder, encodes_instances, encodes_when
+from graphpickle._codec.values.containers import as_pairs
+from graphpickle._codec.values.references import encode_by_name, expect_class
+from graphpickle._format.tables import Operand
+from graphpickle._format.text import is_dunder, is_identifier
+from graphpickle._targets.names import name_of
+from graphpickle._targets.table import builtin_names
+from graphpickle._torch import pytrees
+from graphpickle._torch.tensors import CUSTOM_REPR
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+_SIZE_METHODS = ("size", "stride", "storage_offset")
+
+
+def _is_enum(kind: type) -> bool:
+    # pybind11's enums, such as SDPBackend, are not enum.Enum.
+    return issubclass(kind, enum.Enum) or (type(kind).__name__ == "pybind11_type" and hasattr(kind, "__members__"))
+
+
+@encodes_when(_is_enum)
+def _encode_enum(encoder: Encoder, member: Any) -> Operand:
+    named = member.name in type(member).__members__  # a combination of flags has only its value
+    return encoder.intern(("enum", encoder.value(type(member)), member.name if named else encoder.value(member.value)))
+
+
+@decodes("enum")
+def _decode_enum(_: Decoder, kind: Any, key: str | int) -> Any:
+    if not _is_enum(expect_class(kind, object, "an enum")):
+        raise InvalidPayloadError("the class of an enum is of the wrong kind")
+    return kind.__members__[key] if type(key) is str else kind(key)
+
+
+def _is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_sequence_fields"))
+
+
+@encodes_when(_is_named_tuple)
+def _encode_named_tuple(encoder: Encoder, value: Any) -> Operand:
+    if getattr(value, "__dict__", None):
+        raise UnsupportedValueError("this named tuple has attributes besides its fields. Remove them.")
+    return encoder.intern(("named_tuple", encoder.value(type(value)), *encoder.items(value)))
+
+
+@decodes("named_tuple")
+def _decode_named_tuple(_: Decoder, kind: Any, *items: Any) -> Any:
+    if not hasattr(expect_class(kind, tuple, "a named tuple"), "_fields") and _is_named_tuple(kind):
+        return kind(items)  # a struct sequence, such as the result of torch.max
+    if len(items) != len(kind._fields):
+        raise InvalidPayloadError(f"{kind.__qualname__} has other fields than it had when it was saved")
+    # FX prints this shape into a signature.
+    if kind is TensorMetadata and not (
+        isinstance(items[0], tuple | list) and all(isinstance(size, int | torch.SymInt) for size in items[0])
+    ):
+        raise InvalidPayloadError("the shape of a tensor_meta is not made of sizes")
+    return tuple.__new__(kind, items)
+
+
+def _reduces_plainly(kind: type) -> bool:
+    return kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+
+
+def _is_record(kind: type) -> bool:
+    custom_state = getattr(getattr(kind, "__setstate__", None), "__module__", "dataclasses") != "dataclasses"
+    return (
+        dataclasses.is_dataclass(kind)
+        and _reduces_plainly(kind)
+        and kind.__new__ is object.__new__
+        and not custom_state
+    )
+
+
+@encodes_when(_is_record)
+def _encode_record(encoder: Encoder, record: Any) -> Operand:
+    fields = {
+        field.name: getattr(record, field.name) for field in dataclasses.fields(record) if hasattr(record, field.name)
+    }
+    if not _is_builtin(type(record)):  # torch's own hold nothing else but caches
+        fields.update(getattr(record, "__dict__", {}))
+    if not all(is_identifier(name) and not is_dunder(name) for name in fields):
+        raise UnsupportedValueError("this dataclass has an attribute with a reserved name. Remove it.")
+    return encoder.shared(record, lambda: ("record", encoder.value(type(record)), *encoder.pairs(fields, ".{}")))
+
+
+@decodes("record")
+def _decode_record(_: Decoder, kind: Any, *flat: Any) -> Any:
+    if not _is_record(expect_class(kind, object, "a dataclass")):
+        raise InvalidPayloadError("the class of a dataclass is of the wrong kind")
+    record = object.__new__(kind)
+    for name, value in as_pairs(flat):
+        if not is_identifier(name) or is_dunder(name) or name == CUSTOM_REPR:
+            raise InvalidPayloadError(f"a dataclass has the reserved field {name!r}")
+        object.__setattr__(record, name, value)
+    # Inductor follows meta["unbacked_bindings"] by calling the method that such a key names.
+    if kind.__name__ == "CallMethodKey" and record.name not in _SIZE_METHODS:
+        raise InvalidPayloadError(f"a symbol is bound through the method {record.name!r}")
+    return record
+
+
+def _is_builtin(kind: Any) -> bool:
+    return str(name_of(kind)) in builtin_names()
+
+
+@encodes_instances(pytrees.TreeSpec)
+def _encode_tree_spec(encoder: Encoder, spec: Any) -> Operand:
+    kind, context, children = pytrees.spec_parts(spec)
+    word = next((word for word, builtin in pytrees.BUILTIN_NODE_TYPES.items() if builtin is kind), None)
+    # A context is never changed, so equal ones are one entry, however torch happened to share them.
+    keys = (
+        encoder.intern(("list", *encoder.items(context))) if type(context) is list else encoder.at(".context", context)
+    )
+    return encoder.intern(("tree_spec", word or encoder.at(".type", kind), keys, *encoder.items(children)))
+
+
+@decodes("tree_spec")
+def _decode_tree_spec(_: Decoder, kind: Any, context: Any, *children: Any) -> Any:
+    if type(kind) is str:
+        kind = pytrees.BUILTIN_NODE_TYPES[kind]
+    elif kind is not None and expect_class(kind, object, "a pytree node") in pytrees.BUILTIN_NODE_TYPES.values():
+        raise InvalidPayloadError("a built-in pytree node is named by its class")
+    if not _fits(kind, context, len(children)):
+        raise InvalidPayloadError("the context of a pytree node does not fit its type")
+    return pytrees.make_spec(kind, context, list(children))
+
+
+def _fits(kind: Any, context: Any, children: int) -> bool:
+    """torch calls a named tuple's context, and iterates over a dict's."""
+    if kind is collections.namedtuple:
+        return len(expect_class(context, tuple, "a named tuple")._fields) == children
+    if kind is collections.defaultdict:
+        return type(context) is list and len(context) == 2 and _fits(dict, context[1], children)
+    if kind in (dict, collections.OrderedDict, immutable_dict):
+        return type(context) is list and len(context) == children
+    if kind is collections.deque:
+        return context is None or type(context) is int
+    return context is None or kind not in (None, tuple, list)
+
+
+@encodes_when(pytrees.is_registered)
+def _encode_tree(encoder: Encoder, value: Any) -> Operand:
+    if not encoder.in_metadata and _instance_state(value) is not NotImplemented:
+        return _encode_instance(encoder, value)  # flattening may leave attributes out
+    children, spec = pytrees.flatten_once(value)
+    return encoder.shared(value, lambda: ("tree", encoder.value(spec), *encoder.items(children)))
+
+
+@decodes("tree")
+def _decode_tree(_: Decoder, spec: Any, *children: Any) -> Any:
+    kind, _context, subtrees = pytrees.spec_parts(spec)
+    is_builtin = kind in pytrees.BUILTIN_NODE_TYPES.values() or _is_builtin(kind)
+    if kind is None or is_builtin or not all(subtree.is_leaf() for subtree in subtrees):
+        raise InvalidPayloadError("a tree is not one node of a registered type")
+    return pytrees.unflatten(children, spec)
+
+
+def _instance_state(value: Any) -> Any:
+    """The state of an object that is nothing but its class and its state; otherwise NotImplemented."""
+    if type(value) is types.SimpleNamespace:
+        return vars(value)
+    if not _reduces_plainly(type(value)):
+        return NotImplemented
+    try:
+        make, arguments, state, items, pairs = value.__reduce_ex__(2)
+    except (TypeError, RuntimeError):  # it holds state in C
+        return NotImplemented
+    is_plain = make is copyreg.__newobj__ and len(arguments) == 1 and items is None and pairs is None  # type: ignore[attr-defined]
+    return state if is_plain else NotImplemented
+
+
+@encodes_when(lambda kind: True)
+def _encode_instance(encoder: Encoder, value: Any) -> Operand:
+    if id(value) in encoder.operands:
+        return encoder.operands[id(value)]
+    if callable(value) and (encoder.in_provenance or name_of(value)):
+        return encode_by_name(encoder, value)
+    state = NotImplemented if encoder.in_metadata else _instance_state(value)
+    if state is NotImplemented or not _may_be_made(type(value)):
+        raise UnsupportedValueError(
+            f"a {type(value).__module__}.{type(value).__qualname__} cannot be rebuilt without running its code. "
+            "Replace it with plain values, tensors or a dataclass, or remove it."
+        )
+    if not hasattr(type(value), "__setstate__") and not _is_plain_state(type(value), state):
+        raise UnsupportedValueError("this object has an attribute with a reserved name. Remove it.")
+    shell = encoder.remember(value, encoder.add(("new", encoder.value(type(value)))))
+    if type(state) is dict:
+        encoder.add(("state", shell, encoder.add(("dict", *encoder.pairs(state, ".{}")))))
+    elif state is not None:
+        encoder.add(("state", shell, encoder.at(".__getstate__()", state)))
+    return shell
+
+
+def _may_be_made(kind: type) -> bool:
+    """Of the built-in table's classes, only those listed as records may have their state set by a payload."""
+    return builtin_names().get(str(name_of(kind)), "records") == "records" and kind is not object
+
+
+@decodes("new")
+def _decode_new(_: Decoder, kind: Any) -> Any:
+    if not _may_be_made(expect_class(kind, object, "an object")) or (
+        dataclasses.is_dataclass(kind) and _is_builtin(kind)
+    ):
+        raise InvalidPayloadError(f"an instance of {kind.__qualname__} may not be made from its state")
+    return kind.__new__(kind)
+
+
+@decodes("state")
+def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
+    kind = type(instance)
+    if hasattr(kind, "__setstate__") and not _is_builtin(kind):
+        instance.__setstate__(state)
+        return
+    if not _is_plain_state(kind, state):
+        raise InvalidPayloadError(f"the state of a {kind.__qualname__} is malformed, or holds a reserved name")
+    attributes, slots = state if type(state) is tuple else (state, None)
+    if hasattr(kind, "__setstate__"):
+        instance.__setstate__(dict(attributes))
+    elif attributes:
+        vars(instance).update(attributes)
+    for name, value in (slots or {}).items():
+        object.__setattr__(instance, name, value)
+
+
+def _is_plain_state(kind: type, state: Any) -> bool:
+    """Attributes and slots, none of which Python itself would call, as it does __deepcopy__ and __setstate__."""
+    parts = state if type(state) is tuple and len(state) == 2 else (state, None)
+    if not all(part is None or type(part) is dict for part in parts):
+        return False
+    attributes, slots = (part or {} for part in parts)
+    return all(
+        type(name) is str and not is_dunder(name) and name != CUSTOM_REPR for name in (*attributes, *slots)
+    ) and all(isinstance(getattr(kind, name, None), types.MemberDescriptorType) for name in slots)

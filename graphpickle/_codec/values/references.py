@@ -1,0 +1,195 @@
+"""Functions, classes and operators, which are saved by name and never by their code."""
+
+import functools
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._format.grammar import LITERAL_TAGS
+from graphpickle._format.tables import Entry, Operand, Tables
+from graphpickle._format.validate.values import is_importable_name
+from graphpickle._targets.names import described_name, name_of
+from graphpickle._targets.table import OPERATORS, Name
+from graphpickle._torch import closures, operators
+from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError, UntrustedError
+
+FUNCTION_TYPES = (
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    type(functools.cache(abs)),
+)
+
+
+class KeptByName(str):
+    """The dotted name of a function or class that metadata mentions, and that was not imported."""
+
+    entry: Entry
+
+    @classmethod
+    def of(cls, entry: Entry) -> "KeptByName":
+        kept = cls(_name_in(entry))
+        kept.entry = entry
+        # Passes that read provenance ask a class or function for these.
+        kept.__module__, kept.__qualname__ = _name_in(entry)  # type: ignore[attr-defined]
+        kept.__name__ = kept.rpartition(".")[2]  # type: ignore[attr-defined]
+        return kept
+
+
+def _name_in(entry: Entry) -> Name:
+    return Name(OPERATORS, entry[1]) if entry[0] == "operator" else Name(*entry[1:])
+
+
+@encodes(KeptByName)
+def _encode_kept(encoder: Encoder, kept: KeptByName) -> Operand:
+    return encoder.intern(kept.entry) if encoder.in_metadata else str(kept)
+
+
+def encode_by_name(encoder: Encoder, target: Any) -> int:
+    if id(target) in encoder.operands:
+        return encoder.operands[id(target)]
+    name = name_of(target)
+    if name is None or not all(map(is_importable_name, name)):
+        if encoder.in_provenance:
+            return encoder.intern(("description", *described_name(target)))
+        raise UnsupportedValueError(_why_nameless(target))
+    if name.module != OPERATORS:
+        return encoder.remember(target, encoder.intern(("name", *name)))
+    accepts = encoder.options.ops_filter
+    if accepts and not encoder.in_metadata and not name.path.startswith("higher_order.") and not accepts(str(name)):
+        raise UnsupportedValueError(f"ops_filter refuses {name}. Remove the operator, or widen the filter.")
+    return encoder.remember(target, encoder.intern(("operator", name.path)))
+
+
+def _why_nameless(target: Any) -> str:
+    if isinstance(target, type):
+        return f"the class {target.__qualname__} has no importable name. Define it at module level."
+    own_name = getattr(target, "__qualname__", None) or f"this {type(target).__name__}"
+    what = "a lambda" if own_name.endswith("<lambda>") else own_name
+    remedy = "Define it at module level, or register it as a custom operator with torch.library."
+    return f"{what} has no importable name. {remedy}"
+
+
+@encodes_instances(type, *FUNCTION_TYPES, *operators.OPERATOR_TYPES)
+def _encode_named(encoder: Encoder, target: Any) -> Operand:
+    return _encode_closure(encoder, target) or encode_by_name(encoder, target)
+
+
+class Absent:
+    """Stands for a private function that this torch lacks, until its calls are replaced by their public form."""
+
+    def __call__(self) -> None:
+        raise NotImplementedError
+
+
+class ResolvedNames(dict[Entry, Any]):
+    def __init__(self, _: Decoder) -> None:
+        super().__init__()
+
+
+def resolve_names(decoder: Decoder, saved_with: str) -> None:
+    """Find all that the structure names before anything is built, so that one error can list what is missing."""
+    resolved, missing = decoder.part(ResolvedNames), {}
+    named = [
+        (i, entry) for i, entry in enumerate(decoder.tables.structure_values()) if entry[0] in ("name", "operator")
+    ]
+    # Functions and classes first: importing their packages is what registers custom operators.
+    for index, entry in sorted(named, key=lambda pair: pair[1][0]):
+        try:
+            resolved[entry] = decoder.trust.resolve(_name_in(entry))
+        except MissingNameError as error:
+            resolved[entry] = Absent()
+            missing[index] = str(error)
+    if needed := [problem for index, problem in missing.items() if not _is_replaceable(decoder.tables, index)]:
+        raise MissingNameError(
+            f"{'; '.join(needed)}. "
+            f"The payload was saved with torch {saved_with}, and this is torch {torch.__version__}. "
+            "Import or install the package that provides what is missing, or load with the torch that saved it."
+        )
+
+
+def _is_replaceable(tables: Tables, index: int) -> bool:
+    return (
+        tables.root != index
+        and all(
+            call.annotation != index and (call.target != index or call.public_form is not None) for call in tables.calls
+        )
+        and not any(index in entry[1:] for entry in tables.structure_values() if entry[0] not in LITERAL_TAGS)
+    )
+
+
+def _decode_named(decoder: Decoder, entry: Entry) -> Any:
+    if not decoder.in_metadata:
+        return decoder.part(ResolvedNames)[entry]
+    try:
+        return decoder.trust.resolve(_name_in(entry)) if decoder.trust.allows(_name_in(entry)) else KeptByName.of(entry)
+    except (MissingNameError, UntrustedError):
+        return KeptByName.of(entry)
+
+
+decodes("name")(lambda decoder, *fields: _decode_named(decoder, ("name", *fields)))
+decodes("operator")(lambda decoder, name: _decode_named(decoder, ("operator", name)))
+decodes("description")(lambda _, *fields: KeptByName.of(("description", *fields)))
+
+
+def expect_class(candidate: Any, base: Any, what: str) -> Any:
+    if isinstance(candidate, KeptByName):
+        raise UntrustedError([str(candidate)])
+    if not (isinstance(candidate, type) and issubclass(candidate, base)):
+        raise InvalidPayloadError(f"the class of {what} is of the wrong kind")
+    return candidate
+
+
+@encodes(types.MethodType)
+def _encode_method(encoder: Encoder, method: Any) -> Operand:
+    if isinstance(method.__self__, type) or encoder.in_provenance:
+        return encode_by_name(encoder, method)
+    return _encode_closure(encoder, method) or encoder.intern(
+        ("method", encoder.at(".__func__", method.__func__), encoder.at(".__self__", method.__self__))
+    )
+
+
+decodes("method")(lambda decoder, function, owner: types.MethodType(bindable(decoder, function), owner))
+
+
+@encodes(functools.partial)
+def _encode_partial(encoder: Encoder, partial: Any) -> Operand:
+    parts = (partial.func, partial.args, partial.keywords)
+    return _encode_closure(encoder, partial) or encoder.shared(
+        partial, lambda: ("partial", *encoder.items(parts, (".func", ".args", ".keywords").__getitem__))
+    )
+
+
+@decodes("partial")
+def _decode_partial(decoder: Decoder, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return functools.partial(bindable(decoder, function), *args, **keywords)
+
+
+def bindable(decoder: Decoder, function: Any) -> Any:
+    if isinstance(function, KeptByName):
+        raise UntrustedError([str(function)])
+    if decoder.in_metadata and function is not None:  # the structure has been checked as a whole
+        decoder.trust.require_bindable(function)
+    return function
+
+
+def _encode_closure(encoder: Encoder, value: Any) -> int | None:
+    closure = closures.describe_closure(value)
+    return None if closure is None else encoder.intern(("closure", *encoder.items(closure)))
+
+
+decodes("closure")(lambda _, kind, subject: closures.make_closure(kind, subject))
+
+
+@encodes(weakref.ReferenceType)
+def _encode_weak_reference(encoder: Encoder, reference: Any) -> Operand:
+    return encoder.intern(("weak_reference", encoder.at("()", reference())))
+
+
+# A reference that was dead refers to a set that dies at once.
+decodes("weak_reference")(lambda _, referent: weakref.ref(set() if referent is None else referent))

@@ -1,0 +1,1 @@
+"""Everything that is checked on the tables, before any torch object is made."""

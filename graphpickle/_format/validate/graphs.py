@@ -1,0 +1,267 @@
+"""Checks of the graph tables. FX turns a graph into source and executes it, so no field may be able to become code."""
+
+import collections
+import inspect
+import itertools
+import operator
+from typing import Any, NamedTuple
+
+from graphpickle._format import text
+from graphpickle._format.tables import NODE_OPS, Call, Graph, Operand, Tables
+from graphpickle._format.validate.values import require_indices, require_operand
+from graphpickle.errors import InvalidPayloadError
+
+# What may stand in an argument. FX prints it with repr(), so the set is closed.
+_ARGUMENT_LEAVES = frozenset(
+    """const big_int ellipsis dtype device layout memory_format qscheme operator name symbolic input tensor enum
+    complex range numpy_scalar bytearray triton""".split()
+)
+_ARGUMENT_CONTAINERS = frozenset(["tuple", "fixed_list", "fixed_dict", "slice", "named_tuple", "size"])
+_OPAQUE_CONTAINERS = frozenset(
+    ["record", "set", "frozenset", "list", "dict"]
+)  # FX does not look for nodes inside these
+_ANNOTATION_LEAVES = frozenset(("name", "ellipsis", "const", "enum"))
+
+# Names that generated code uses, and that a parameter would hide: always, or if the graph holds such a constant.
+_ALWAYS_USED = frozenset(("torch", "pytree", "fx_pytree"))
+_USED_BY_PATHS = frozenset(("self", "getattr"))
+_PRINTED_AS = {"device": "device", "slice": "slice", "complex": "complex", "range": "range", "ellipsis": "Ellipsis"}
+
+
+class _Argument(NamedTuple):
+    inputs: frozenset[int]
+    names: frozenset[str]  # the global names that its printed form uses
+
+
+_PLAIN = _Argument(frozenset(), frozenset())
+
+
+class GraphValidator:
+    """Checks each call and each argument once, however many nodes share it."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._arguments: dict[Operand, _Argument] = {}
+        self._annotations: set[Operand] = set()
+        self._names_used_by: dict[Any, frozenset[str]] = {}
+
+    def validate(self, graph: Graph, end: int) -> None:
+        """`end` is the position of the graph's own entry: everything that it refers to comes earlier."""
+        tables = self._tables
+        if len(graph.names) != len(graph.calls):
+            raise InvalidPayloadError("the node columns differ in length")
+        require_indices(graph.calls, len(tables.calls), "a call")
+        _validate_names(graph.names)
+        used: set[str] = set()
+        for index in dict.fromkeys(graph.calls):
+            try:
+                if index not in self._names_used_by:
+                    self._names_used_by[index] = self._validate_call(tables.calls[index], end)
+            except InvalidPayloadError as error:
+                error.where = f"[{graph.names[graph.calls.index(index)]!r}]{error.where}"
+                raise
+            used |= self._names_used_by[index]
+        self._validate_inputs(graph)
+        require_operand(tables, graph.codegen, end)
+        self._validate_signature(graph, used)
+
+    def _validate_call(self, call: Call, end: int) -> frozenset[str]:
+        require_operand(self._tables, call.target, end)
+        # Each call of a child has a target of its own, and most have the rest in common.
+        rest = (call.op, *call[2:], *map(type, call))
+        if rest not in self._names_used_by:
+            self._names_used_by[rest] = self._validate_arguments(call, end)
+        return self._names_used_by[rest] | self._validate_target(call)
+
+    def _validate_arguments(self, call: Call, end: int) -> frozenset[str]:
+        tables = self._tables
+        for operand in (call.args, call.kwargs, call.annotation, call.public_form):
+            require_operand(tables, operand, end)
+        if call.op not in NODE_OPS or tables.tag(call.args) != "tuple" or tables.tag(call.kwargs) != "fixed_dict":
+            raise InvalidPayloadError("a node is malformed")
+        if call.stars not in ((0, 1, 2) if call.op == "placeholder" else (0,)) or type(call.wrapped) is not bool:
+            raise InvalidPayloadError("a node is malformed")
+        for key in tables.items(call.kwargs)[::2]:
+            if not (text.is_identifier(key) or key == "from"):  # aten.random_ has a keyword of that name
+                raise InvalidPayloadError(f"the keyword {key!r} is not an identifier", ".kwargs")
+        args, kwargs = self._argument(call.args), self._argument(call.kwargs)
+        inputs = args.inputs | kwargs.inputs
+        if type(call.arity) is not int or len(inputs) != call.arity or max(inputs, default=-1) != call.arity - 1:
+            raise InvalidPayloadError("a node's inputs do not match its arguments")
+        if call.public_form is not None and tables.tag(call.public_form) != "graph":
+            raise InvalidPayloadError("a call's public form is not a graph")
+        self._validate_annotation(call.annotation)
+        return args.names | kwargs.names
+
+    def _validate_target(self, call: Call) -> frozenset[str]:
+        """Returns the global names that the printed target uses."""
+        tables, target = self._tables, call.target
+        if call.op == "call_function":
+            if tables.tag(target) not in ("name", "operator"):
+                raise InvalidPayloadError("the target is not a function, a class or an operator", ".target")
+            *module, path = tables.items(target)
+            return frozenset([path] if module == ["builtins"] else [])
+        if call.op in ("get_attr", "call_module"):
+            if not (isinstance(target, str) and text.is_attribute_path(target)):
+                raise InvalidPayloadError(f"FX cannot write the path {target!r} into code faithfully", ".target")
+            return _USED_BY_PATHS
+        count = len(tables.items(call.args))
+        if call.op == "placeholder":
+            valid = (target is None or text.is_identifier(target)) and count <= 1 and not call.arity
+        elif call.op == "call_method":
+            valid = text.is_identifier(target) and count >= 1
+        else:
+            valid = type(target) is str and text.is_identifier(target) and count == 1
+        if not valid:
+            raise InvalidPayloadError(f"{target!r} with {count} arguments is not a valid {call.op}", ".target")
+        return frozenset()
+
+    def _argument(self, operand: Operand) -> _Argument:
+        if type(operand) is not int:
+            return _PLAIN
+        if operand not in self._arguments:
+            self._arguments[operand] = self._new_argument(operand)
+        return self._arguments[operand]
+
+    def _new_argument(self, operand: int) -> _Argument:
+        tag, items = self._tables.tag(operand), self._tables.items(operand)
+        names = {_PRINTED_AS[tag]} if tag in _PRINTED_AS else set()
+        if tag == "input":
+            return _Argument(frozenset(items), frozenset())
+        if tag in _ARGUMENT_LEAVES:
+            if tag == "const" and type(items[0]) is float:
+                names = {repr(abs(items[0]))} & {"inf", "nan"}
+            return _Argument(frozenset(), frozenset(names))
+        if tag not in _ARGUMENT_CONTAINERS and tag not in _OPAQUE_CONTAINERS:
+            raise InvalidPayloadError(f"FX cannot write a value of kind {tag!r} into code; hold it as an attribute")
+        parts = list(map(self._argument, items))
+        inputs = frozenset().union(*(part.inputs for part in parts))
+        if (inputs and tag in _OPAQUE_CONTAINERS) or (tag == "fixed_dict" and any(part.inputs for part in parts[::2])):
+            raise InvalidPayloadError(f"FX does not follow a node that is a key, or inside a {tag}")
+        return _Argument(inputs, frozenset(names.union(*(part.names for part in parts))))
+
+    def _validate_annotation(self, operand: Operand) -> None:
+        if operand is None or operand in self._annotations:
+            return
+        tag, items = self._tables.tag(operand), self._tables.items(operand)
+        if tag in ("generic", "union", "tensor_type", "forward_reference", "tuple", "list"):
+            literal = tag == "generic" and self._tables.items(items[0]) == ("typing", "Literal")
+            for item in items:
+                if not (literal and type(item) is str):
+                    self._validate_annotation(item)
+        elif not (text.is_annotation(operand) if tag is None else tag in _ANNOTATION_LEAVES):
+            raise InvalidPayloadError("the annotation is not a tree of types and plain names", ".type")
+        elif tag == "const" and type(items[0]) is str:
+            self._validate_annotation(items[0])
+        self._annotations.add(operand)
+
+    def _validate_inputs(self, graph: Graph) -> None:
+        arities = {index: self._tables.calls[index].arity for index in set(graph.calls)}
+        counts = list(map(arities.__getitem__, graph.calls))
+        if sum(counts) != len(graph.inputs):
+            raise InvalidPayloadError("the nodes' inputs do not match their arguments")
+        positions = itertools.chain.from_iterable(map(itertools.repeat, itertools.count(), counts))
+        if graph.inputs and (min(graph.inputs) < 1 or not all(map(operator.le, graph.inputs, positions))):
+            raise InvalidPayloadError("a node uses a value that is not defined before it")
+
+    def _validate_signature(self, graph: Graph, used: set[str]) -> None:
+        calls = self._tables.calls
+        kinds = {index for index in set(graph.calls) if calls[index].op == "placeholder"}
+        placeholders = [(name, calls[i]) for name, i in zip(graph.names, graph.calls, strict=True) if i in kinds]
+        parameters = [(call.target or name, call.stars, self._tables.items(call.args)) for name, call in placeholders]
+        hidden = _ALWAYS_USED | used
+        if graph.codegen is not None:
+            hidden |= self._validate_codegen(graph.codegen, parameters, hidden)
+            if self._tables.items(graph.codegen)[0] == "export":
+                self._validate_raw_outputs(graph)
+        # FX takes a first parameter named self for the module. Any other node of that name would replace the module.
+        takes_self = bool(placeholders) and parameters[0][:2] == ("self", 0)
+        if "self" in hidden and "self" in graph.names and not (takes_self and placeholders[0][0] == "self"):
+            raise InvalidPayloadError("the name hides the module in the generated code; rename the node", "['self']")
+        _validate_parameters(parameters, hidden, plain=graph.codegen is None)
+
+    def _validate_codegen(self, operand: int, parameters: list[Any], hidden: frozenset[str]) -> frozenset[str]:
+        tables = self._tables
+        if tables.tag(operand) != "codegen":
+            raise InvalidPayloadError("a graph's code generator is malformed")
+        kind, *fields = tables.items(operand)
+        # These generators cut a parameter's text at ':', '=' and '#', even inside a string.
+        for name, _, default in parameters:
+            if any(set(string) & set(":=#") for item in default for string in self._strings(item)):
+                raise InvalidPayloadError("FX cannot write this default into flattening code", f"[{name!r}].args[0]")
+        if kind in ("pytree", "export"):
+            for names in (fields[0], *fields[3:4]):
+                if tables.tag(names) != "tuple" or not all(type(name) is str for name in tables.items(names)):
+                    raise InvalidPayloadError("the code generator's argument names are malformed")
+                starred = [(name.lstrip("*"), len(name) - len(name.lstrip("*")), ()) for name in tables.items(names)]
+                _validate_parameters(starred, hidden, plain=True)
+            validate_keyword_keys(tables, fields[1])
+        return frozenset(["self"] if kind != "boxed" else ["iter", "next", "args_list", "args_iter"])
+
+    def _validate_raw_outputs(self, graph: Graph) -> None:
+        """The export generator prints its outputs with str()."""
+        tables = self._tables
+        for call in (tables.calls[index] for index in set(graph.calls) if tables.calls[index].op == "output"):
+            (outputs,) = tables.items(call.args)
+            if tables.tag(outputs) not in ("tuple", "fixed_list") or not all(
+                tables.tag(item) == "input" or isinstance(tables.constant(item), int | float | None)
+                for item in tables.items(outputs)
+            ):
+                raise InvalidPayloadError("FX cannot write these outputs into the code of an exported function")
+
+    def _strings(self, operand: Operand) -> list[str]:
+        tag, items = self._tables.tag(operand), self._tables.items(operand)
+        if tag in _ARGUMENT_CONTAINERS or tag in _OPAQUE_CONTAINERS:
+            return [string for item in items for string in self._strings(item)]
+        if tag in (None, "const"):
+            return [str(self._tables.constant(operand))]
+        return [] if tag in ("dtype", "layout", "memory_format", "ellipsis", "big_int") else [":"]
+
+
+def validate_keyword_keys(tables: Tables, in_spec: Operand) -> None:
+    """FX quotes the keys of an (args, kwargs) spec without escaping them."""
+    if tables.tag(in_spec) != "tree_spec":
+        raise InvalidPayloadError("the input specification is not a tree specification")
+    children = tables.items(in_spec)[2:]
+    if (
+        len(children) == 2
+        and tables.items(children[1])[:1] == ("dict",)
+        and tables.items(children[0])[:1] == ("tuple",)
+    ):
+        context = tables.items(children[1])[1]
+        keys = [tables.constant(key) for key in tables.items(context)]
+        if tables.tag(context) != "list" or not all(type(key) is int or text.is_quotable(key, "'") for key in keys):
+            raise InvalidPayloadError("FX cannot write the keys of the keyword inputs into code faithfully")
+
+
+def _validate_names(names: list[str]) -> None:
+    plain = "".join(names).isascii() and all(map(str.isidentifier, names)) and text.KEYWORDS.isdisjoint(names)
+    if not plain and not all(map(text.is_identifier, names)):
+        name = next(itertools.filterfalse(text.is_identifier, names))
+        raise InvalidPayloadError("a node's name must be an identifier; rename the node", f"[{name!r}]")
+    if len(set(names)) != len(names):
+        ((name, _),) = collections.Counter(names).most_common(1)
+        raise InvalidPayloadError("two nodes have this name; rename one", f"[{name!r}]")
+
+
+def _validate_parameters(parameters: list[Any], hidden: frozenset[str], *, plain: bool) -> None:
+    """Each parameter is (name, stars, default), the default being an empty tuple where there is none."""
+    seen = set()
+    for position, (name, stars, _) in enumerate(parameters):
+        if name == "self" and not position and not stars:
+            continue
+        if name in seen or name in hidden or name == "self" or stars > 2 or not text.is_identifier(name):
+            raise InvalidPayloadError(f"the parameter {name!r} is no identifier, or hides a name that the code uses")
+        seen.add(name)
+    if plain and any(stars or default for _, stars, default in parameters):
+        kinds = inspect.Parameter
+        plain_kind: Any = kinds.POSITIONAL_OR_KEYWORD
+        signature = []
+        try:
+            for name, stars, default in parameters:
+                kind = (plain_kind, kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)[stars]
+                signature.append(kinds(name, kind, default=default or kinds.empty))
+                plain_kind = kinds.KEYWORD_ONLY if stars else plain_kind
+            inspect.Signature(signature)
+        except ValueError as error:
+            raise InvalidPayloadError(f"the placeholders do not form a signature ({error})") from None

@@ -1,0 +1,1 @@
+"""Public forms of calls to torch's private functions."""

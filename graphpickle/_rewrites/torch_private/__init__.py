@@ -1,0 +1,1 @@
+"""Private torch APIs that only the rewriting of calls uses."""

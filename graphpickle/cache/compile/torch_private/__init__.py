@@ -1,0 +1,1 @@
+"""Private torch APIs that only the caching of compiled code uses."""

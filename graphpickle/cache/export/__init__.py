@@ -1,0 +1,1 @@
+"""`GraphCache.export`."""

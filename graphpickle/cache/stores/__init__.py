@@ -1,0 +1,1 @@
+"""Where entries are kept: a folder, and a server behind it."""

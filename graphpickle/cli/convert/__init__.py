@@ -1,0 +1,5 @@
+"""`graphpickle convert`."""
+
+from graphpickle.cli.convert.command import run
+
+__all__ = ["run"]

@@ -1,0 +1,97 @@
+"""The conversions that load a file's objects and write them again."""
+
+import argparse
+import dataclasses
+import io
+import warnings
+from typing import Any
+
+from graphpickle._format.tables import FAKE, META
+from graphpickle.cli import terminal
+from graphpickle.cli.convert import pt2 as convert_pt2
+from graphpickle.cli.convert import safetensors as convert_safetensors
+from graphpickle.cli.files import open_output, require_other_file
+from graphpickle.cli.loading import PayloadFile, is_fake, payload_file, sole_graph
+from graphpickle.errors import ConversionError, GraphPickleWarning
+from graphpickle.options import Options
+from graphpickle.pickler import dump, dumps, loads
+from graphpickle.tools.flexflow import to_flexflow
+
+
+def convert(arguments: argparse.Namespace, source: str, target: str, options: Options) -> None:
+    tensors = arguments.tensors
+    if source == "gpk":
+        with payload_file(arguments.input, arguments) as file:
+            if tensors is None and target == "gpk" and file.lacks_weights and arguments.weights is None:
+                tensors = "external"
+            root = _read_payload(file, arguments, target, tensors)
+    else:
+        root = _read_foreign(arguments, source)
+    if target == "gpk":
+        with open_output(arguments.output) as out, terminal.progress_bar(f"writing {arguments.output}") as progress:
+            dump(root, out, dataclasses.replace(options, tensors=tensors or "real"), progress=progress)
+    elif target == "pt2":
+        convert_pt2.write(root, arguments.output)
+    elif target == "safetensors":
+        convert_safetensors.write(root, arguments.output)
+    else:
+        text = to_flexflow(sole_graph(root), strict=not arguments.inexact)
+        with open_output(arguments.output) as out:
+            out.write(text.encode())
+
+
+def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str, tensors: str | None) -> Any:
+    meta = target != "safetensors"
+    if target == "ff":
+        return file.load_for_text(meta=True, fake=tensors == "fake" or file.lacks_weights)
+    if tensors == "fake":
+        return file.load(fake=True)
+    needs_weights = target != "gpk" or tensors == "real" or arguments.weights is not None
+    if needs_weights and is_fake(file.tables):
+        raise _without_data(file.name)
+    if arguments.weights is None:
+        if needs_weights and file.lacks_weights:
+            raise ConversionError(f"{file.name} leaves out its weights. Pass --weights FILE.safetensors.")
+        return file.load(meta=meta)
+    if not file.lacks_weights:
+        require_other_file(arguments.output, file.name)
+        return _with_weights(file.load(meta=meta), arguments)
+    return _load_with(file, arguments.weights, meta=meta)
+
+
+def _without_data(name: str) -> ConversionError:
+    return ConversionError(
+        f"the weights of {name} are fake or on the meta device, so it has no data and cannot take any. "
+        "Start from the original; to keep weights apart, use --drop-weights."
+    )
+
+
+def _read_foreign(arguments: argparse.Namespace, source: str) -> Any:
+    root = convert_pt2.read(arguments.input) if source == "pt2" else convert_safetensors.read(arguments.input)
+    if arguments.weights is not None:
+        return _with_weights(root, arguments)
+    if arguments.device is None:
+        return root
+    data = dumps(root, Options(compress_weights=False))
+    return loads(data, device=arguments.device, trusted=arguments.trust, limits=arguments.limits)
+
+
+def _with_weights(root: Any, arguments: argparse.Namespace) -> Any:
+    """Through a payload without weights, whose load checks names, shapes and dtypes, and keeps what is tied."""
+    file = PayloadFile(arguments.input, io.BytesIO(dumps(root, Options(tensors="external"))), arguments)
+    if not file.lacks_weights:
+        raise ConversionError(f"{file.name} holds no module with a state_dict. Leave out --weights.")
+    return _load_with(file, arguments.weights, meta=True)
+
+
+def _load_with(file: PayloadFile, name: str, *, meta: bool) -> Any:
+    tables = file.tables
+    tensors = [~operand for _, operand in tables.externals or () if isinstance(operand, int) and operand < 0]
+    if any(tables.storage_kinds[tables.storages[tables.tensor_storages[t]]].source in (FAKE, META) for t in tensors):
+        raise _without_data(file.name)
+    state = convert_safetensors.read(name)
+    root = file.load(meta=meta, state_dict=state)
+    if unused := sorted(state.keys() - {key for key, _ in tables.externals or ()}):
+        message = f"the model has no place for {len(unused)} of the tensors in {name}, such as {unused[0]!r}."
+        warnings.warn(message, GraphPickleWarning, stacklevel=1)
+    return root

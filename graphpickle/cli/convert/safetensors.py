@@ -1,0 +1,80 @@
+"""Weights to and from safetensors."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from graphpickle._codec.tensors.externals import state_of
+from graphpickle._format.files import clean_path
+from graphpickle._torch.tensors import classify, is_fake
+from graphpickle.cli.files import open_input, open_output
+from graphpickle.cli.remedies import first_line
+from graphpickle.errors import ConversionError
+
+
+def read(name: str) -> dict[str, torch.Tensor]:
+    library = _library()
+    with open_input(name) as file:
+        try:
+            return library.load_file(file.name) if hasattr(file, "name") else library.load(file.read())
+        except Exception as error:
+            raise ConversionError(
+                f"{name} cannot be read as safetensors ({first_line(error)}). Check that it is one, and whole."
+            ) from error
+
+
+def write(root: Any, name: str) -> None:
+    library = _library()
+    is_state = isinstance(root, dict) and all(isinstance(value, torch.Tensor) for value in root.values())
+    state = root if is_state else state_of(root)
+    if not state:
+        raise ConversionError(
+            "the payload has no state_dict, so there are no weights to write. "
+            "A graph from torch.compile takes them as inputs; save the model's own state_dict instead."
+        )
+    used: set[int] = set()
+    tensors = {key: _own_memory(key, value, used) for key, value in state.items()}
+    # The library streams only to a path, and to one that it replaces, so its file is copied into the atomic one.
+    with open_output(name) as out, tempfile.TemporaryDirectory(prefix=".gpk-", dir=_folder(name)) as scratch:
+        path = Path(scratch, "weights")
+        try:
+            library.save_file(tensors, path, metadata={"format": "pt"})
+        except Exception as error:
+            raise ConversionError(
+                f"safetensors cannot write the weights ({first_line(error)}). Keep them in a .gpk file."
+            ) from error
+        with path.open("rb") as written:
+            shutil.copyfileobj(written, out, 1 << 20)
+
+
+def _folder(name: str) -> Path | None:
+    path = clean_path(name)
+    return None if name == "-" or (path.exists() and not path.is_file()) else path.parent
+
+
+def _own_memory(key: Any, value: Any, used: set[int]) -> torch.Tensor:
+    """safetensors cannot share memory, so tied weights are written under each key. A load ties them again."""
+    is_plain = isinstance(key, str) and isinstance(value, torch.Tensor) and classify(value) == "dense"
+    if not is_plain or is_fake(value) or value.is_meta:
+        raise ConversionError(
+            f"safetensors holds only ordinary tensors with data, and {key!r} is not one. Keep it in a .gpk file."
+        )
+    tensor = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    if tensor.untyped_storage().data_ptr() in used or tensor.untyped_storage().nbytes() != tensor.nbytes:
+        tensor = tensor.clone()
+    used.add(tensor.untyped_storage().data_ptr())
+    return tensor
+
+
+def _library() -> ModuleType:
+    try:
+        import safetensors.torch
+    except ImportError:
+        raise ConversionError(
+            "this needs the safetensors package. Run: pip install 'graphpickle[safetensors]'"
+        ) from None
+    return safetensors.torch

@@ -1,0 +1,175 @@
+"""Whether two graphs are the same and, if not, where they differ. It reads the objects and never a payload."""
+
+import enum
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+from torch.utils.hooks import RemovableHandle
+
+from graphpickle._targets.names import stable_name
+from graphpickle._torch.closures import describe_closure
+from graphpickle._torch.operators import OPERATOR_TYPES
+from graphpickle.errors import UsageError
+from graphpickle.tools.compare import graphs as compare_graphs
+from graphpickle.tools.compare import symbols as compare_symbols
+from graphpickle.tools.compare import tensors as compare_tensors
+from graphpickle.tools.compare import values as compare_values
+from graphpickle.tools.compare.torch_private import parts as comparable
+from graphpickle.tools.compare.torch_private.tensor_parts import plain_number, without_modes
+from graphpickle.tools.compare.walk import Finding, Pair, Place, Steps, Walk, by_key, show, unequal
+
+Comparison = Callable[[Walk, Pair], Steps]
+
+_REPEATS_SHOWN = 10
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = frozenset({type(None), bool, int, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme})
+_UNIQUE = (type, enum.Enum, types.ModuleType, types.BuiltinFunctionType, types.MethodDescriptorType)
+_SHARED_ANYWHERE = (torch.Tensor, nn.Module, fx.Graph, ExportedProgram)
+_SAME_AS: dict[type, type] = {immutable_list: list, immutable_dict: dict}
+
+
+def node_kinds(gm: fx.GraphModule | fx.Graph | ExportedProgram) -> list[tuple[str, str]]:
+    """The op and the stable target name of each node, in order. Subgraphs are not entered."""
+    graph = gm if isinstance(gm, fx.Graph) else getattr(gm, "graph", None)
+    if not isinstance(graph, fx.Graph):
+        raise UsageError(
+            f"node_kinds takes a GraphModule, Graph or ExportedProgram, not {show(gm)}. "
+            "Capture a model first, with torch.fx.symbolic_trace or torch.export.export."
+        )
+    return [(node.op, stable_name(node.target)) for node in graph.nodes]
+
+
+def differences(a: object, b: object, *, meta: bool = True) -> list[str]:
+    """One line for each difference, starting with its path; empty when the two are the same.
+
+    `a` and `b` are graphs, programs, modules, tensors or containers of those. With `meta=False`, `node.meta` and
+    `gm.meta` are passed over. A difference that recurs in many nodes or items is shown ten times and then counted.
+    """
+    lines: list[str] = []
+    counts: Counter[tuple[str, ...]] = Counter()
+    summaries: dict[tuple[str, ...], int] = {}
+    with without_modes():
+        for place, text in _findings(Walk(meta), Pair(Place(None, "root"), a, b)):
+            steps = place.steps()
+            pattern = _pattern(steps)
+            counts[pattern] += 1
+            if counts[pattern] <= _REPEATS_SHOWN:
+                summaries[pattern] = len(lines)
+                lines.append(f"{''.join(steps)}: {text}")
+    for pattern, last in summaries.items():
+        if counts[pattern] > _REPEATS_SHOWN:
+            lines[last] += f" (and {counts[pattern] - _REPEATS_SHOWN:,} more like it)"
+    return lines
+
+
+def _pattern(steps: list[str]) -> tuple[str, ...]:
+    """A path without its node names and positions."""
+    named = [step for step in steps if step]
+    return tuple(
+        "[]" if step.startswith("[") and (before == ".graph" or before == "root" or step[1:-1].isdigit()) else step
+        for before, step in zip(["", *named], named, strict=False)
+    )
+
+
+def _findings(walk: Walk, root: Pair) -> Iterator[Finding]:
+    stack = [_compare(walk, root)]
+    while stack:
+        step = next(stack[-1], None)
+        if step is None:
+            stack.pop()
+        elif isinstance(step, Finding):
+            yield step
+        elif not _plainly_equal(step.a, step.b):
+            stack.append(_compare(walk, step))
+
+
+def _plainly_equal(a: object, b: object) -> bool:
+    return type(a) is type(b) and (type(a) in _PLAIN or type(a) is str) and a == b
+
+
+def _compare(walk: Walk, pair: Pair) -> Steps:
+    place, a, b = pair = Pair(pair.place, plain_number(pair.a), plain_number(pair.b))
+    if _are_operators(a, b) or (place.in_metadata and _is_provenance(a, b)):
+        if a is not b and stable_name(a) != stable_name(b):
+            yield unequal(place, a, b)
+        return
+    if callable(a) and (first := describe_closure(a)) and (second := describe_closure(b)):
+        yield Pair(place.value_at(""), first, second)  # One may be the stand-in that a load makes for the other.
+        return
+    cls = _class_of(a)
+    if cls is not _class_of(b):
+        both_held = isinstance(a, _SHARED_ANYWHERE) and isinstance(b, _SHARED_ANYWHERE)
+        yield unequal(place.at(".__class__"), cls, _class_of(b)) if both_held else unequal(place, a, b)
+    elif cls in _PLAIN or issubclass(cls, _UNIQUE):
+        if a != b:
+            yield unequal(place, a, b)
+    elif not (a is b and isinstance(a, types.FunctionType)) and walk.is_new(pair):
+        if isinstance(a, _SHARED_ANYWHERE) or (not place.by_value and _is_mutable(a) and _is_mutable(b)):
+            yield from walk.sharing(pair)
+        yield from _comparison_for(cls)(walk, pair)
+
+
+def _are_operators(a: object, b: object) -> bool:
+    """Export leaves copies of operators in metadata, so their names decide."""
+    return isinstance(a, OPERATOR_TYPES) and isinstance(b, OPERATOR_TYPES)
+
+
+def _is_provenance(a: object, b: object) -> bool:
+    """Metadata may hold a class or function by its name alone."""
+    if isinstance(a, str) != isinstance(b, str):
+        return callable(a) or callable(b)
+    return issubclass(type(a), type) and issubclass(type(b), type)
+
+
+def _is_mutable(value: object) -> bool:
+    return type(value).__hash__ in (None, object.__hash__) and not callable(value) and type(value) is not slice
+
+
+def _class_of(value: object) -> type:
+    if isinstance(value, nn.Module):
+        return comparable.module_class(value)
+    if isinstance(value, comparable.TreeSpec):
+        return comparable.TreeSpec
+    return _SAME_AS.get(type(value), type(value))
+
+
+def _by_parts(parts: Callable[[Any], dict[str, Any]]) -> Comparison:
+    return lambda walk, pair: by_key(pair.place.value_at(""), parts(pair.a), parts(pair.b))
+
+
+_COMPARISONS: tuple[tuple[type | tuple[type, ...], Comparison], ...] = (
+    (fx.Node, compare_graphs.compare_node_references),
+    ((list, tuple), compare_values.compare_sequences),
+    (dict, compare_values.compare_dicts),
+    ((set, frozenset), compare_values.compare_sets),
+    ((str, bytes), compare_values.compare_texts),
+    ((float, complex), compare_values.compare_numbers),
+    (types.FunctionType, compare_values.compare_functions),
+    (torch.Tensor, compare_tensors.compare_tensors),
+    (torch.UntypedStorage, compare_tensors.compare_storages),
+    (_SYMBOLIC, compare_symbols.compare_symbolic_numbers),
+    (nn.Module, compare_graphs.compare_modules),
+    (fx.Graph, compare_graphs.compare_graphs),
+    (ExportedProgram, _by_parts(comparable.program_parts)),
+    (comparable.TreeSpec, _by_parts(comparable.tree_spec_parts)),
+    (comparable.NodeSource, _by_parts(comparable.node_source_parts)),
+    (RemovableHandle, _by_parts(comparable.hook_handle_parts)),
+    (torch.ScriptObject, _by_parts(comparable.script_object_parts)),
+)
+
+
+def _comparison_for(cls: type) -> Comparison:
+    for kinds, comparison in _COMPARISONS:
+        if issubclass(cls, kinds):
+            return comparison
+    sympy = sys.modules.get("sympy")  # If it was never imported, this is none of its expressions.
+    if sympy is not None and issubclass(cls, sympy.Basic):
+        return compare_symbols.compare_expressions
+    return compare_values.compare_objects

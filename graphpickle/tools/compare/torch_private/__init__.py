@@ -1,0 +1,1 @@
+"""Private torch APIs that only comparing uses."""

@@ -1,0 +1,214 @@
+"""What a payload holds, read from its tables. It imports no torch and reads no tensor data."""
+
+import collections
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO
+
+from graphpickle._codec.collector import collector_paused
+from graphpickle._format import packing
+from graphpickle._format.container import METADATA, STRUCTURE, Container
+from graphpickle._format.dtypes import ITEM_SIZES
+from graphpickle._format.payload import malformed_as_invalid
+from graphpickle._format.sources import any_source
+from graphpickle._format.tables import DATA, EXTERNAL, Tables
+from graphpickle._format.validate.payloads import validate
+from graphpickle._format.validate.symbols import validate_symbols
+from graphpickle._format.validate.tensors import validate_tensors
+from graphpickle._targets.table import unlisted_names
+from graphpickle.options import Limits, as_limits
+from graphpickle.tools.summary.graphs import Contents, SavedGraph
+from graphpickle.tools.summary.text import plain_text, sections
+from graphpickle.tools.summary.types import Shape, Type
+
+_TORCH_NAMESPACES = frozenset(
+    """aten prim prims higher_order quantized _quantized quantized_decomposed quantization sparse mkl mkldnn onednn
+    mkldnn_prepacked prepacked c10d c10d_functional _c10d_functional _c10d_functional_autograd _dtensor fsdp symm_mem
+    inductor _inductor_debug profiler rngprims debugprims export onnx static_runtime cuda streams triton flex_lib
+    semi_structured""".split()
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """An input or output. `type` is None where the graph recorded nothing; the last three are known only of tensors."""
+
+    name: str | None
+    role: str
+    type: str | None = None
+    dtype: str | None = None
+    shape: Shape | None = None
+    device: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class GraphSummary:
+    path: str
+    nodes: int
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """The tensors of one dtype and device. `data` is "stored", "external", "fake" or "meta"."""
+
+    dtype: str
+    device: str
+    data: str
+    tensors: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    name: str
+    stored_bytes: int
+    bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """What `inspect` found. docs/cli.md describes the fields."""
+
+    format_version: int
+    graphpickle_version: str
+    torch_version: str
+    bytes: int
+    root: str
+    graphs: tuple[GraphSummary, ...]
+    symbols: dict[str, tuple[str, str]]
+    operators: dict[str, int]
+    weights: tuple[Weights, ...]
+    frames: tuple[Frame, ...]
+    untrusted_names: tuple[str, ...]
+    custom_operators: tuple[str, ...]
+    private_names: tuple[str, ...]
+    unstable_names: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same fields as dicts, lists, strings and numbers, ready for JSON."""
+        return _plain(self)
+
+    def __str__(self) -> str:
+        return plain_text(sections(self))
+
+
+def inspect(
+    data_or_path: bytes | bytearray | memoryview | str | os.PathLike | BinaryIO,
+    *,
+    limits: Limits | Mapping[str, int] | None = None,
+) -> Summary:
+    """A summary of a payload. It needs no trust, because nothing that the payload names is imported or built."""
+    with any_source(data_or_path) as source, collector_paused(), malformed_as_invalid():
+        container = Container(source)
+        return _summarize(container, _read_tables(container, as_limits(limits)))
+
+
+def _read_tables(container: Container, limits: Limits) -> Tables:
+    """The metadata's values are most of a large graph. Few are looked at and none is built, so they go unvalidated."""
+    tables = packing.unpack_structure(container.frame(STRUCTURE, limits))
+    validate(tables, limits)
+    packing.unpack_metadata(container.frame(METADATA, limits), tables)
+    validate_symbols(tables, limits)
+    validate_tensors(tables, limits)
+    return tables
+
+
+def _summarize(container: Container, tables: Tables) -> Summary:
+    contents = Contents(tables)
+    graphs = contents.graphs()
+    operators: collections.Counter[str] = collections.Counter()
+    private, unstable = set(), set()
+    for graph in graphs:
+        for index, count in collections.Counter(graph.row.calls).items():
+            call = tables.calls[index]
+            if name := graph.operator(call):
+                operators[name] += count
+                if call.op != "call_module" and _is_private(name):
+                    private.add(name)
+                    unstable.update([name] if call.public_form is None else [])
+    return Summary(
+        format_version=container.format_version,
+        graphpickle_version=container.writer,
+        torch_version=container.torch_version,
+        bytes=container.source.size,
+        root=contents.types.of(tables.root, 1).text,
+        graphs=tuple(map(_graph_summary, graphs)),
+        symbols=_symbols(contents),
+        operators=dict(sorted(operators.items(), key=lambda item: (-item[1], item[0]))),
+        weights=_weights(contents),
+        frames=_frames(container, tables),
+        untrusted_names=tuple(map(str, unlisted_names(tables))),
+        custom_operators=_custom_operators(tables),
+        private_names=tuple(sorted(private)),
+        unstable_names=tuple(sorted(unstable)),
+    )
+
+
+def _is_private(name: str) -> bool:
+    package, *path = name.split(".")
+    return package == "torch" and any(part.startswith("_") and not part.endswith("__") for part in path)
+
+
+def _custom_operators(tables: Tables) -> tuple[str, ...]:
+    names = {entry[1] for entry in tables.structure_values() if entry[0] == "operator"}
+    return tuple(sorted(f"torch.ops.{name}" for name in names if name.partition(".")[0] not in _TORCH_NAMESPACES))
+
+
+def _graph_summary(graph: SavedGraph) -> GraphSummary:
+    def value(position: int, role: str) -> Value:
+        return Value(graph.row.names[position], role, *(graph.type(position) or ()))
+
+    inputs = [value(position, graph.role(position)) for position in graph.positions("placeholder")]
+    outputs = [
+        Value(None, "output", *result) if isinstance(result, Type) else value(result, "output")
+        for result in graph.results()
+    ]
+    return GraphSummary(graph.path, len(graph.row.names), tuple(inputs), tuple(outputs))
+
+
+def _symbols(contents: Contents) -> dict[str, tuple[str, str]]:
+    ranges = [map(contents.types.expression, fact[2:]) for fact in contents.tables.facts if fact[0] == "range"]
+    return {symbol: (lower, upper) for symbol, lower, upper in ranges}
+
+
+def _weights(contents: Contents) -> tuple[Weights, ...]:
+    """The tensors outside metadata. Those that share a storage count its bytes once."""
+    tables = contents.tables
+    storages = tables.storages[: tables.structure_lengths["storages"]]
+    views = collections.Counter(tables.tensor_storages[: tables.structure_lengths["tensor_storages"]])
+    quantized: dict[int, str] = {}  # their storages are saved as bytes
+    totals: dict[tuple[str, str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
+    for operand, entry in enumerate(tables.structure_values()):
+        if entry[0] == "quantized" and tables.tag(entry[6]) == "tensor":
+            quantized[tables.tensor_storages[~entry[6]]] = str(contents.types.of(operand).dtype)
+        elif entry[0] == "external":
+            _, dtype, shape, device = contents.types.of(operand)
+            total = totals[str(dtype), str(device), EXTERNAL]
+            total[0] += 1
+            total[1] += math.prod(map(int, shape or ())) * ITEM_SIZES[str(dtype)]
+    for storage, index in enumerate(storages):
+        source, device, nbytes, dtype = tables.storage_kinds[index]
+        total = totals[quantized.get(storage, dtype), device, "stored" if source == DATA else source]
+        total[0] += views[storage]
+        total[1] += max(nbytes, 0)  # a symbolic size counts as nothing
+    return tuple(Weights(*key, *total) for key, total in sorted(totals.items(), key=lambda item: -item[1][1]))
+
+
+def _frames(container: Container, tables: Tables) -> tuple[Frame, ...]:
+    sizes = [kind.nbytes if kind.source == DATA else 0 for kind in tables.storage_kinds]
+    return (
+        *(Frame(str(name), frame.stored_length, frame.length) for name, frame in container.frames.items()),
+        Frame("tensor data", container.data_length, sum(map(sizes.__getitem__, tables.storages))),
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict) or dataclasses.is_dataclass(value):
+        return {key: _plain(item) for key, item in (value if isinstance(value, dict) else vars(value)).items()}
+    return value
