@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from graphpickle._version import __version__
 from graphpickle.errors import (
     CacheError,
+    CacheMissError,
     ConversionError,
     DamagedPayloadError,
     DeviceError,
@@ -55,6 +56,7 @@ _HOMES = {
 
 __all__ = [
     "CacheError",
+    "CacheMissError",
     "ConversionError",
     "DamagedPayloadError",
     "DeviceError",

@@ -1,10 +1,84 @@
-"""Every error and warning that graphpickle raises on purpose."""
+"""Every error and warning that graphpickle raises on purpose.
 
-from collections.abc import Iterable
+An error holds its `problem`, its `path` and its `remedy`, and its message is made from them. Text that mentions an
+argument of a call is a Phrase, which keeps that mention apart, so that the command can name its own flag instead.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+_MOST_KEYS = 50
+
+
+class Argument(NamedTuple):
+    """A mention of a keyword argument, and perhaps of a value for it."""
+
+    name: str
+    value: object = ...
+
+    def __str__(self) -> str:
+        if self.value is ...:
+            return f"{self.name}="
+        if isinstance(self.value, dict) and self.name == "limits":
+            return f"limits=Limits({', '.join(f'{name}=...' for name in self.value)})"
+        if self.name == "device":
+            return f"device={self.value!r}".replace("'", '"')
+        return f"{self.name}={self.value!r}"
+
+
+class InPython(NamedTuple):
+    """Words that only a caller in Python can act on."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Phrase(str):
+    """Text that remembers its parts. An f-string forgets them: combine phrases with Phrase(...) or Phrase.join."""
+
+    parts: tuple[str | Argument | InPython, ...]
+
+    def __new__(cls, *parts: str | Argument | InPython) -> "Phrase":
+        phrase = super().__new__(cls, "".join(map(str, parts)))
+        phrase.parts = tuple(leaf for part in parts for leaf in (part.parts if isinstance(part, Phrase) else [part]))
+        return phrase
+
+    def join(self, phrases: Iterable[str]) -> "Phrase":
+        separated = [part for phrase in phrases for part in (self, phrase)]
+        return Phrase(*separated[1:])
+
+    def worded(self, word: Callable[[Argument | InPython], str]) -> str:
+        """The text, with other words for the parts that are specific to Python."""
+        return "".join(part if isinstance(part, str) else word(part) for part in self.parts)
 
 
 class GraphPickleError(Exception):
-    """Base of every error raised on purpose."""
+    """Base of every error raised on purpose.
+
+    `problem` says what is wrong, `details` lists its instances where there are several, `path` is the file or the
+    place in the object that is concerned, if any, and `remedy` says what to do.
+    """
+
+    def __init__(self, *args: object, remedy: str = "", path: str | None = None, details: Iterable[str] = ()) -> None:
+        self.problem = args[0] if args and isinstance(args[0], str) else ""
+        self.remedy = remedy
+        self.details = list(details)
+        self._path = path
+        if remedy or self.details:
+            args = (str(self.message(self.details, remedy)), *args[1:])
+        super().__init__(*args)
+
+    @property
+    def path(self) -> str | None:
+        return self._path
+
+    def message(self, details: list[str], remedy: str) -> Phrase:
+        """The message, as it would read with these details and this remedy."""
+        if details:
+            return Phrase(Phrase("\n  ").join([self.problem, *details]), "\n" if remedy else "", remedy)
+        return Phrase(self.problem, ". " if remedy else "", remedy)
 
 
 class UsageError(GraphPickleError, ValueError):
@@ -22,10 +96,10 @@ class MissingFileError(FileError, FileNotFoundError):
 class UnsupportedValueError(GraphPickleError):
     """A value cannot be saved. `path` leads to it from the saved object."""
 
-    def __init__(self, reason: str, steps: str = "") -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.steps = steps
+    def __init__(self, reason: str, steps: str = "", *, remedy: str = "") -> None:
+        self.reason = f"{reason}. {remedy}" if remedy else reason
+        super().__init__(self.reason)
+        self.problem, self.remedy, self.steps = reason, remedy, steps
 
     def inside(self, step: str) -> "UnsupportedValueError":
         """Record one more step of the path while the error travels up."""
@@ -36,8 +110,11 @@ class UnsupportedValueError(GraphPickleError):
     def path(self) -> str:
         return "root" + self.steps
 
+    def message(self, details: list[str], remedy: str) -> Phrase:
+        return Phrase(f"cannot save {self.path}: ", super().message(details, remedy))
+
     def __str__(self) -> str:
-        return f"cannot save {self.path}: {self.reason}"
+        return str(self.message(self.details, self.remedy))
 
 
 class PayloadError(GraphPickleError):
@@ -45,7 +122,9 @@ class PayloadError(GraphPickleError):
 
 
 class ForeignPayloadError(PayloadError):
-    """The bytes are some other kind of file."""
+    """The bytes are some other kind of file. `kind` names it, as "pt2" or "pickle" do, where it is known."""
+
+    kind: str | None = None
 
 
 class FormatVersionError(PayloadError):
@@ -57,10 +136,13 @@ class DamagedPayloadError(PayloadError):
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
-        self.problem = problem
+        self.remedy = "Copy it again from its source, or save it again."
+
+    def message(self, details: list[str], remedy: str) -> Phrase:
+        return Phrase("the payload is damaged: ", super().message(details, remedy))
 
     def __str__(self) -> str:
-        return f"the payload is damaged: {self.problem}. Copy it again from its source, or save it again."
+        return str(self.message(self.details, self.remedy))
 
 
 class InvalidPayloadError(PayloadError):
@@ -68,12 +150,19 @@ class InvalidPayloadError(PayloadError):
 
     def __init__(self, problem: str, where: str = "") -> None:
         super().__init__(problem)
-        self.problem = problem
         self.where = where
+        self.remedy = "Save it again from the original graph."
+
+    @property
+    def path(self) -> str | None:
+        return f"graph{self.where}" if self.where else None
+
+    def message(self, details: list[str], remedy: str) -> Phrase:
+        place = f" at {self.path}" if self.path else ""
+        return Phrase(f"the payload is invalid{place}: ", super().message(details, remedy))
 
     def __str__(self) -> str:
-        place = f" at graph{self.where}" if self.where else ""
-        return f"the payload is invalid{place}: {self.problem}. Save it again from the original graph."
+        return str(self.message(self.details, self.remedy))
 
 
 class LimitError(PayloadError):
@@ -82,12 +171,12 @@ class LimitError(PayloadError):
     def __init__(self, limit: str, allowed: int, needed: int) -> None:
         super().__init__(limit, allowed, needed)
         self.limit, self.allowed, self.needed = limit, allowed, needed
+        self.problem = f"the payload needs at least {needed:,} where the limit {limit} is {allowed:,}"
+        raised = Argument("limits", {limit: needed})
+        self.remedy = Phrase("If you trust its source, pass ", raised, " with a higher value.")
 
     def __str__(self) -> str:
-        return (
-            f"the payload needs at least {self.needed:,} where the limit {self.limit} is {self.allowed:,}. "
-            f"If you trust its source, pass limits=Limits({self.limit}=...) with a higher value."
-        )
+        return str(self.message(self.details, self.remedy))
 
 
 class UntrustedError(GraphPickleError):
@@ -96,12 +185,11 @@ class UntrustedError(GraphPickleError):
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
         super().__init__(self.names)
+        self.problem = "the payload refers to names outside the built-in table"
+        self.remedy = Phrase("If you trust them to run, pass ", Argument("trusted", self.names), ".")
 
     def __str__(self) -> str:
-        return (
-            "the payload refers to names outside the built-in table. "
-            f"If you trust them to run, pass trusted={self.names!r}."
-        )
+        return str(self.message(self.details, self.remedy))
 
 
 class MissingNameError(GraphPickleError):
@@ -109,7 +197,12 @@ class MissingNameError(GraphPickleError):
 
 
 class StateDictError(GraphPickleError):
-    """`state_dict=` does not fit the payload."""
+    """`state_dict=` does not fit the payload. `details` has each key that does not."""
+
+    def message(self, details: list[str], remedy: str) -> Phrase:
+        listed = "; ".join(details[:_MOST_KEYS])
+        more = f"; and {len(details) - _MOST_KEYS} more" if len(details) > _MOST_KEYS else ""
+        return Phrase(self.problem, f": {listed}{more}" if details else "", ". " if remedy else "", remedy)
 
 
 class DeviceError(GraphPickleError):
@@ -122,6 +215,14 @@ class ConversionError(GraphPickleError):
 
 class CacheError(GraphPickleError):
     """A cache cannot be opened or used."""
+
+
+class CacheMissError(CacheError):
+    """The cache holds no entry that fits, and was told not to build one. `reasons` says why each did not fit."""
+
+    def __init__(self, *args: object, reasons: Iterable[str] = (), remedy: str = "") -> None:
+        self.reasons = list(reasons)
+        super().__init__(*args, remedy=remedy, details=self.reasons)
 
 
 class GraphPickleWarning(UserWarning):
