@@ -87,7 +87,7 @@ def require_present(device: str) -> None:
 
 def holds(device: str, dtype: torch.dtype) -> bool:
     try:
-        return torch.empty(1, dtype=dtype).to(device).dtype == dtype
+        return torch.empty(1, dtype=dtype, device="cpu").to(device).dtype == dtype
     except (RuntimeError, TypeError, ImportError, AssertionError):
         return False
 

@@ -17,6 +17,7 @@ from tests.devices.graphs import (
 )
 from tests.devices.test_arguments import FRONT_ENDS, Normalizing
 from tests.inputs.cuda_graphs import recorded
+from tests.inputs.emulated_npu import description_of
 from tests.inputs.hard_graphs import via_dynamo
 
 SCENARIOS = []
@@ -115,6 +116,26 @@ def weights_of_every_size_and_from_a_state_dict():
         assert all(
             tensor.device.type == "npu" and torch.equal(tensor.cpu(), expected[key]) for key, tensor in loaded.items()
         )
+
+
+@scenario
+def a_storage_arrives_in_the_shape_of_the_tensor_that_fills_it():
+    table = torch.randn(6, 4)
+    cases = {
+        "small": ([torch.randn(3, 1, 5).half()], (3, 1, 5)),
+        "large": ([torch.randn(700, 500)], (700, 500)),
+        "bytes": ([torch.randint(0, 9, (4, 8), dtype=torch.uint8)], (4, 8)),
+        "scalar": ([torch.tensor(2.0)], ()),
+        "transposed": ([torch.randn(4, 6).t()], (4, 6)),
+        "after_a_view": ([table[1], table, table.t()], (6, 4)),
+        "with_gaps": ([torch.randn(9)[::2]], None),
+        "expanded": ([torch.randn(3).expand(2, 3)], None),
+    }
+    for name, (saved, shape) in cases.items():
+        loaded = graphpickle.loads(graphpickle.dumps(saved), device="npu")
+        for got, wanted in zip(loaded, saved, strict=True):
+            assert torch.equal(got.cpu(), wanted) and got.stride() == wanted.stride(), name
+            assert shape is None or description_of(got) == (wanted.dtype, shape), name
 
 
 @scenario

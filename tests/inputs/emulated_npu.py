@@ -30,6 +30,7 @@ _GENERIC = ("aten::convolution", "aten::convolution_backward", "aten::native_lay
 _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
 
 _host_buffers = []  # never freed
+_descriptions = {}  # by the address of a storage
 _libraries = []  # a library's kernels last only as long as it does
 
 
@@ -50,6 +51,11 @@ class _Backend(_DummyBackendModule):
         return contextlib.nullcontext()
 
 
+def description_of(tensor):
+    """The dtype and shape in which its storage was made. Ascend keeps those with a storage, and set_ leaves them."""
+    return _descriptions[tensor.untyped_storage().data_ptr()]
+
+
 def _is_on_npu(value):
     return isinstance(value, torch.Tensor) and value.device.type == "npu"
 
@@ -68,6 +74,7 @@ def _host_alias(tensor):
 
 def _point_at(tensor, host):
     _host_buffers.append(host.untyped_storage())
+    _descriptions.setdefault(host.untyped_storage().data_ptr(), (host.dtype, tuple(host.shape)))
     geometry = host.storage_offset(), host.shape, host.stride()
     storage = _same_memory(host.untyped_storage(), tensor.device)
     aten.set_.source_Storage_storage_offset.redispatch(_CPU_KEYS, tensor, storage, *geometry)

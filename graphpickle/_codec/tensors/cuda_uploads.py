@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from graphpickle._codec.tensors.storages import Located, host_view, storage_bytes
+from graphpickle._codec.tensors.storages import HOST, Located, host_view, storage_bytes
 from graphpickle._format import weights
 from graphpickle._format.container import Container
 
@@ -12,33 +12,35 @@ UPLOAD_BYTES = 16 << 20
 
 
 class CudaUploader:
-    """Each thread reads into a pinned buffer of its own, and copies from it on a stream of its own."""
+    """Fills storages on one GPU. Each thread reads into its own pinned buffer, and copies from it on its own stream."""
 
-    def __init__(self, container: Container, memories: dict[int, torch.Tensor]) -> None:
-        self._container = container
+    def __init__(self, container: Container, memories: dict[int, torch.Tensor], device: torch.device) -> None:
+        self._container, self._device = container, device
         self._destinations = {storage: storage_bytes(memory) for storage, memory in memories.items()}
         self._own = threading.local()
         # The allocator may hand out memory that work queued on the current stream still uses.
-        for device in {memory.device for memory in memories.values()}:
-            torch.cuda.current_stream(device).synchronize()
+        torch.cuda.current_stream(device).synchronize()
 
     def upload(self, batch: list[Located]) -> None:
         """The chunks, each part of one storage, hold at most UPLOAD_BYTES together."""
-        if not hasattr(self._own, "pinned"):
-            self._own.pinned = torch.empty(UPLOAD_BYTES, dtype=torch.uint8, pin_memory=True)
-            self._own.streams = {}
-        pinned, streams = self._own.pinned, self._own.streams
+        # A new thread starts on GPU 0, where pinning memory or leaving a stream's context would make a CUDA context.
+        # Leaving a device's context makes none.
+        with torch.cuda.device(self._device):
+            if not hasattr(self._own, "stream"):
+                self._own.pinned = torch.empty(UPLOAD_BYTES, dtype=torch.uint8, device=HOST, pin_memory=True)
+                self._own.stream = torch.cuda.Stream(self._device)
+            try:
+                with torch.cuda.stream(self._own.stream):
+                    self._copy(batch, self._own.pinned)
+            finally:
+                self._own.stream.synchronize()
+
+    def _copy(self, batch: list[Located], pinned: torch.Tensor) -> None:
         offset = 0
-        try:
-            for chunk, place in batch:
-                storage, start, length = chunk.pieces[0]
-                weights.read_chunk(self._container, place, host_view(pinned, offset, length))
-                destination = self._destinations[storage][start : start + length]
-                if destination.device not in streams:
-                    streams[destination.device] = torch.cuda.Stream(destination.device)
-                with torch.cuda.stream(streams[destination.device]):
-                    destination.copy_(pinned[offset : offset + length], non_blocking=True)
-                offset += length
-        finally:
-            for stream in streams.values():
-                stream.synchronize()
+        for chunk, place in batch:
+            ((storage, start, length),) = chunk.pieces
+            weights.read_chunk(self._container, place, host_view(pinned, offset, length))
+            self._destinations[storage][start : start + length].copy_(
+                pinned[offset : offset + length], non_blocking=True
+            )
+            offset += length

@@ -1,12 +1,24 @@
-"""New storages, filled from the chunks of a payload."""
+"""New storages, filled from the chunks of a payload.
 
+A chunk takes one of three routes. It is read straight into storages on the host; or, if it is part of a large CUDA
+storage, uploaded through pinned memory; or else read into host storages that are then moved as tensors.
+"""
+
+import collections
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from graphpickle._codec.tensors.cuda_uploads import UPLOAD_BYTES, CudaUploader
-from graphpickle._codec.tensors.storages import MAX_THREADS, Located, allocate, moved_to, thread_count
+from graphpickle._codec.tensors.storages import (
+    HOST,
+    MAX_THREADS,
+    Located,
+    allocate,
+    first_storage,
+    moved_to,
+    thread_count,
+)
 from graphpickle._codec.tensors.tensor_loader import View
 from graphpickle._codec.values.constants import parse_device
 from graphpickle._format import compression, pages, weights
@@ -22,7 +34,8 @@ class StorageLoader:
 
     def __init__(self, payload: Payload, views: list[View], progress: Progress | None) -> None:
         self._container, self._tables, self._whole = payload
-        self._progress = progress
+        self._views, self._progress = views, progress
+        self._done = self._total = 0
         self._kinds = [self._tables.storage_kinds[kind] for kind in self._tables.storages]
         first_layouts = dict(zip(self._tables.tensor_storages[::-1], self._tables.tensor_layouts[::-1], strict=True))
         self._first_views = [views[first_layouts[storage]] for storage in range(len(self._kinds))]
@@ -35,24 +48,28 @@ class StorageLoader:
         mapping = self._container.source.map() if mmap else None
         if mapping is not None:
             located = self._map(mapping, located)
-        groups: dict[str, list[Located]] = {"cpu": [], "cuda": [], "meta": [], "other": []}
         device_types = {name: device.type for name, device in self._devices.items()}
-        for pair in located:
-            types = {device_types[self._kinds[storage].device] for storage, _, _ in pair[0].pieces}
-            direct = len(types) == 1 and (pair[0].dtype is not None or "cuda" not in types)
-            groups.get(types.pop() if direct else "other", groups["other"]).append(pair)
-        uploaded = {pair[0].pieces[0][0] for pair in groups["cuda"]}
+        to_host, to_cuda, through_host = [], [], []
+        for chunk, place in located:
+            types = {device_types[self._kinds[storage].device] for storage, _, _ in chunk.pieces}
+            if types == {"cpu"}:
+                to_host.append((chunk, place))
+            elif types == {"cuda"} and chunk.dtype is not None:
+                to_cuda.append((chunk, place))
+            elif types != {"meta"}:
+                through_host.append((chunk, place))
+        uploaded = {first_storage(chunk) for chunk, _ in to_cuda}
         for storage, kind in enumerate(self._kinds):
             if self._memories[storage] is None and kind.source in (DATA, META):
                 device = self._devices[kind.device]
                 if device_types[kind.device] in ("cpu", "meta") or storage in uploaded:
                     self._memories[storage] = allocate(kind.nbytes, self._first_views[storage], device)
                 elif not kind.nbytes:
-                    self._memories[storage] = torch.empty(0, dtype=torch.uint8).to(device)
-        self._done, self._total = 0, sum(chunk.length for name in groups if name != "meta" for chunk, _ in groups[name])
-        self._run(self._read_to_host, groups["cpu"], thread_count())
-        self._upload_all(groups["cuda"])
-        self._read_through_host(groups["other"])
+                    self._memories[storage] = moved_to(torch.empty(0, dtype=torch.uint8, device=HOST), (), device)
+        self._total = sum(chunk.length for chunk, _ in (*to_host, *to_cuda, *through_host))
+        self._run(self._read_to_host, to_host, thread_count())
+        self._upload(to_cuda)
+        self._read_through_host(through_host)
         return self._memories
 
     def _map(self, mapping: memoryview, located: list[Located]) -> list[Located]:
@@ -64,7 +81,7 @@ class StorageLoader:
                 unmappable.update(members)
         remaining = []
         for chunk, place in located:
-            if chunk.pieces[0][0] in unmappable:
+            if first_storage(chunk) in unmappable:
                 remaining.append((chunk, place))
                 continue
             offset = place.offset
@@ -97,7 +114,7 @@ class StorageLoader:
             shared, offset = memoryview(bytearray(chunk.length)), 0
             weights.read_chunk(self._container, place, shared)
             for storage, _, length in chunk.pieces:
-                memory: Any = self._memories[storage]
+                memory = self._memory(storage)
                 if memory.is_cpu:
                     tensors.host_memory(memory.data_ptr(), length)[:] = shared[offset : offset + length]
                 offset += length + -length % ALIGNMENT
@@ -108,21 +125,29 @@ class StorageLoader:
         return memory
 
     def _read_through_host(self, located: list[Located]) -> None:
-        """Other backends may not allocate raw storages, so each storage is filled on the host and moved as a tensor."""
-        by_storage: dict[int, list[Located]] = {}
-        for pair in located:
-            by_storage.setdefault(pair[0].pieces[0][0], []).append(pair)
-        for pairs in by_storage.values():
-            moved = [storage for storage, _, _ in pairs[0][0].pieces if self._memories[storage] is None]
-            for storage in moved:
-                self._memories[storage] = torch.empty(self._kinds[storage].nbytes, dtype=torch.uint8)
-            self._run(self._read_to_host, pairs, thread_count())
-            for storage in moved:
-                self._memories[storage] = moved_to(self._memory(storage), self._devices[self._kinds[storage].device])
+        """Other backends may not allocate raw storages. One storage, or one chunk of small ones, is held at a time."""
+        if not located:
+            return
+        views: dict[int, list[View]] = collections.defaultdict(list)
+        for storage, layout in zip(self._tables.tensor_storages, self._tables.tensor_layouts, strict=True):
+            views[storage].append(self._views[layout])
+        by_storage: dict[int, list[Located]] = collections.defaultdict(list)
+        for chunk, place in located:
+            by_storage[first_storage(chunk)].append((chunk, place))
+        for group in by_storage.values():
+            first_chunk, _ = group[0]
+            staged = [storage for storage, _, _ in first_chunk.pieces if self._memories[storage] is None]
+            for storage in staged:
+                self._memories[storage] = torch.empty(self._kinds[storage].nbytes, dtype=torch.uint8, device=HOST)
+            self._run(self._read_to_host, group, thread_count())
+            for storage in staged:
+                device = self._devices[self._kinds[storage].device]
+                self._memories[storage] = moved_to(self._memory(storage), views[storage], device)
 
-    def _upload_all(self, located: list[Located]) -> None:
-        if located:
-            uploader = CudaUploader(
-                self._container, {pair[0].pieces[0][0]: self._memory(pair[0].pieces[0][0]) for pair in located}
-            )
-            self._run(uploader.upload, located, MAX_THREADS, UPLOAD_BYTES)
+    def _upload(self, located: list[Located]) -> None:
+        by_device: dict[torch.device, list[Located]] = collections.defaultdict(list)
+        for chunk, place in located:
+            by_device[self._memory(first_storage(chunk)).device].append((chunk, place))
+        for device, group in by_device.items():
+            memories = {first_storage(chunk): self._memory(first_storage(chunk)) for chunk, _ in group}
+            self._run(CudaUploader(self._container, memories, device).upload, group, MAX_THREADS, UPLOAD_BYTES)

@@ -1,5 +1,8 @@
 """Allocating storages, and reaching their bytes."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from graphpickle._codec.tensors.tensor_loader import View
@@ -11,10 +14,16 @@ from graphpickle.errors import DeviceError
 Located = tuple[weights.Chunk, StoredChunk]
 
 MAX_THREADS = 8
+HOST = torch.device("cpu")  # always named: after set_default_tensor_type, the default device may be a GPU
 
 
 def thread_count() -> int:
     return min(torch.get_num_threads(), MAX_THREADS)
+
+
+def first_storage(chunk: weights.Chunk) -> int:
+    storage, _, _ = chunk.pieces[0]
+    return storage
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,11 +53,43 @@ def allocate(nbytes: int, first: View, device: torch.device) -> torch.Tensor:
         raise _no_room(nbytes, device, error) from error
 
 
-def moved_to(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+def moved_to(host: torch.Tensor, views: Sequence[View], device: torch.device) -> torch.Tensor:
+    """A copy of the bytes `host` on `device`, in the form that `allocate` returns. `views` are the tensors on them.
+
+    An NPU remembers the dtype and shape in which a storage arrived, and later changes of format go by those. So the
+    bytes travel as a tensor that fills them, where there is one.
+    """
+    filling = next((view for view in views if _fills(view, host.nbytes)), None)
     try:
-        return host.to(device)
+        if filling is None:
+            return host.to(device)
+        moved = host.view(filling.dtype).view(_shape_in_memory(filling)).to(device)
     except RuntimeError as error:
         raise _no_room(host.nbytes, device, error) from error
+    is_first = filling is views[0] and (moved.shape, moved.stride()) == filling.geometry[:2]
+    return moved if is_first else storage_bytes(moved)
+
+
+def zeroed(nbytes: int, views: Sequence[View], device: torch.device) -> torch.Tensor:
+    """The bytes of a new storage of zeros, which is made in the shape that `moved_to` would give it."""
+    filling = next((view for view in views if _fills(view, nbytes)), None)
+    shape, dtype = (_shape_in_memory(filling), filling.dtype) if filling else ([nbytes], torch.uint8)
+    try:
+        return storage_bytes(torch.zeros(shape, dtype=dtype, device=device))
+    except (RuntimeError, AssertionError) as error:
+        raise _no_room(nbytes, device, error) from error
+
+
+def _fills(view: View, nbytes: int) -> bool:
+    return view.span == nbytes and math.prod(view.geometry[0]) * view.dtype.itemsize == nbytes > 0
+
+
+def _shape_in_memory(view: View) -> list[int]:
+    """Outermost dimension first. A contiguous tensor keeps its shape, whatever the strides of its dimensions of 1."""
+    shape, stride, _ = view.geometry
+    long_dims = [dim for dim, length in enumerate(shape) if length != 1]
+    lengths = (shape[dim] for dim in sorted(long_dims, key=stride.__getitem__, reverse=True))
+    return [1 if length == 1 else next(lengths) for length in shape]
 
 
 def _no_room(nbytes: int, device: torch.device, error: Exception) -> DeviceError:
