@@ -40,6 +40,15 @@ class Entry:
         return self.expires is not None and self.expires <= time.time()
 
 
+def is_code(kind: str) -> bool:
+    """An entry of kind "compiled" holds code, and so does its index."""
+    return kind.startswith("compiled")
+
+
+def is_index(kind: str) -> bool:
+    return kind.endswith(" index")
+
+
 def entry_name(*parts: str) -> str:
     """The name under which a key is stored: a hash, so no key becomes a path."""
     return hashlib.sha256(msgpack.packb([part.encode(errors="surrogatepass") for part in parts])).hexdigest()
@@ -49,9 +58,12 @@ def pack_entry(name: str, kind: str, key: str, body: bytes, ttl: float | None, s
     now = time.time()
     label = key[:LABEL_LENGTH].encode(errors="backslashreplace").decode()
     header = msgpack.packb([name, kind, label, len(body), now, None if ttl is None else now + ttl])
-    content = header + body
+    return _with_prefix(header + body, len(header), signing_key)
+
+
+def _with_prefix(content: bytes, header_length: int, signing_key: bytes | None) -> bytes:
     signature = hmac.digest(signing_key, content, "sha256") if signing_key else _UNSIGNED
-    return _PREFIX.pack(MAGIC, xxhash.xxh3_128_digest(content), signature, len(header)) + content
+    return _PREFIX.pack(MAGIC, xxhash.xxh3_128_digest(content), signature, header_length) + content
 
 
 def read_header(name: str, head: bytes) -> Entry:
@@ -80,6 +92,15 @@ def is_signed(data: bytes, signing_key: bytes) -> bool:
     """The signature covers the header, so it holds for one name and one expiry time only."""
     signature = _PREFIX.unpack_from(data)[2]
     return hmac.compare_digest(signature, hmac.digest(signing_key, memoryview(data)[_PREFIX.size :], "sha256"))
+
+
+def has_signature(data: bytes) -> bool:
+    return _PREFIX.unpack_from(data)[2] != _UNSIGNED
+
+
+def signed_anew(data: bytes, signing_key: bytes | None) -> bytes:
+    """The same entry under another key's signature, or under none."""
+    return _with_prefix(data[_PREFIX.size :], _PREFIX.unpack_from(data)[3], signing_key)
 
 
 def listed(name: str, head: bytes, size: int) -> Entry:

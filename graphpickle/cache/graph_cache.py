@@ -6,22 +6,21 @@ import logging
 import math
 import numbers
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from typing import Any
-from urllib.parse import unquote, urlsplit
+from typing import TYPE_CHECKING, Any
 
-import platformdirs
-
-from graphpickle._format.files import clean_path
+from graphpickle.cache import packs
 from graphpickle.cache.entry import LABEL_LENGTH, Entry, entry_name
 from graphpickle.cache.stores.folder import Folder
-from graphpickle.cache.stores.shared import SharedStore
+from graphpickle.cache.stores.location import open_location
 from graphpickle.cache.stores.store import Store
 from graphpickle.cache.tally import Stats, Tally
-from graphpickle.errors import CacheError, LimitError, PayloadError, UnsupportedValueError, UsageError
+from graphpickle.errors import CacheError, GraphPickleError, LimitError, PayloadError, UnsupportedValueError, UsageError
 from graphpickle.options import Options
+
+if TYPE_CHECKING:
+    import torch
+    from torch.export import ExportedProgram
 
 log = logging.getLogger("graphpickle.cache")
 
@@ -34,7 +33,7 @@ class GraphCache:
 
     `location` is a folder, a `redis://` URL or an object-storage URL such as `s3://`. In front of a URL stands the
     folder `local`. `max_bytes` bounds the folder, `ttl` is the life of new entries in seconds, and `timeout` bounds
-    each wait for a server, whose client receives `storage_options`. With a `secret`, only signed entries are read.
+    a server's silence. Its client receives `storage_options`. With a `secret`, only signed entries are read.
     """
 
     def __init__(
@@ -51,19 +50,8 @@ class GraphCache:
         max_bytes, timeout = _size(max_bytes), _seconds("timeout", timeout)
         ttl = None if ttl is None else _seconds("ttl", ttl)
         signing_key = _secret(secret)
-        configured = os.environ.get("GRAPHPICKLE_CACHE", "").strip()
-        default = _place(configured or platformdirs.user_cache_path("graphpickle"))
-        place = default if location is None else _place(location)
-        shared = None
-        if isinstance(place, str):
-            shared = SharedStore(place, timeout, storage_options or {})
-            base = default if isinstance(default, Path) else platformdirs.user_cache_path("graphpickle")
-            # Two servers may hold different things under one key, so each has its own folder.
-            identity = entry_name(shared.address, *re.findall(r"[?&]db=(\d+)", place))[:16]
-            place = base / f"shared-{identity}" if local is None else clean_path(local)
-        elif local is not None or storage_options:
-            raise UsageError("local= and storage_options= apply to a URL, and this cache is a folder. Leave them out.")
-        self._store = Store(Folder(place, max_bytes), shared, signing_key, ttl)
+        folder, shared = open_location(location, local, timeout, storage_options)
+        self._store = Store(Folder(folder, max_bytes), shared, signing_key, ttl)
         self._tally = Tally()
         settings: dict[str, Any] = {"max_bytes": max_bytes, "secret": secret, "ttl": ttl, "timeout": timeout}
         if shared:
@@ -82,7 +70,7 @@ class GraphCache:
         """The folder, or the URL without its credentials."""
         return self._store.shared.address if self._store.shared else str(self._store.folder.path)
 
-    def put(self, key: Any, obj: Any, options: Options | None = None, *, ttl: float | None = None) -> None:
+    def put(self, key: object, obj: object, options: Options | None = None, *, ttl: float | None = None) -> None:
         """Store `obj`, as `dumps(obj, options)` saves it, under a string or a graph."""
         from graphpickle.pickler import dumps
 
@@ -90,7 +78,7 @@ class GraphCache:
         name, label = _identify(key)
         self._store.write(name, "graph", label, dumps(obj, options), ttl)
 
-    def get(self, key: Any, fake_mode: Any = None, *, default: Any = None, **load_arguments: Any) -> Any:
+    def get(self, key: object, fake_mode: Any = None, *, default: Any = None, **load_arguments: Any) -> Any:
         """What is stored under `key`, or `default`. The other arguments are those of `loads`."""
         name, label = _identify(key)
         value = self._load(name, {"fake_mode": fake_mode, **load_arguments})
@@ -99,24 +87,26 @@ class GraphCache:
 
     def get_or_create(
         self,
-        key: Any,
+        key: object,
         build: Callable[[], Any],
         options: Options | None = None,
         *,
         ttl: float | None = None,
         **load_arguments: Any,
     ) -> Any:
-        """`get`, but a miss stores and returns `build()`. Of the processes that share a folder, one builds."""
+        """`get`, but a miss stores and returns `build()`. Of those who share a folder or Redis, one builds."""
         from graphpickle.pickler import dumps, loads
 
         if not callable(build):
-            raise UsageError(f"build is a {type(build).__name__}. Pass a function that makes the object to store.")
+            raise UsageError(
+                f"build is a {type(build).__name__}", remedy="Pass a function that makes the object to store."
+            )
         ttl = None if ttl is None else _seconds("ttl", ttl)
         name, label = _identify(key)
         with contextlib.ExitStack() as stack:
             value = self._load(name, load_arguments)
             if value is _ABSENT:
-                stack.enter_context(self._store.folder.lock(name))
+                stack.enter_context(self._store.building(name))
                 value = self._load(name, load_arguments)
             self._count(label, value)
             if value is not _ABSENT:
@@ -134,13 +124,13 @@ class GraphCache:
 
     def export(
         self,
-        model: Any,
+        model: "torch.nn.Module",
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any] | None = None,
         *,
         trusted: Any = (),
         **options: Any,
-    ) -> Any:
+    ) -> "ExportedProgram":
         """`torch.export.export(model, args, kwargs, **options)`, skipped on a hit. No weights are stored."""
         from graphpickle.cache.export.exporting import cached_export
 
@@ -188,6 +178,18 @@ class GraphCache:
             self._store.folder.remove_leftovers(older_than=0)
         return len({entry.name for entry in entries})
 
+    def pack(self, path: str | os.PathLike[str], *, local_only: bool = False) -> int:
+        """Write every live entry to one file, with its signature, for `unpack`. Returns how many."""
+        with self._maintaining():
+            return packs.pack(self._store, path, local_only)
+
+    def unpack(self, path: str | os.PathLike[str], *, trust: bool = False, local_only: bool = False) -> int:
+        """Add the entries of a pack. With `trust`, they are signed as this cache's own, and may run code here."""
+        if not isinstance(trust, bool):
+            raise UsageError(f"trust={trust!r} is neither True nor False", remedy="Pass one of those.")
+        with self._maintaining():
+            return packs.unpack(self._store, path, trust, local_only)
+
     def _load(self, name: str, arguments: Mapping[str, Any]) -> Any:
         from graphpickle.pickler import loads
 
@@ -200,7 +202,7 @@ class GraphCache:
                 log.warning("cache entry %s cannot be loaded and counts as a miss: %s", name[:12], error)
         return _ABSENT
 
-    def _count(self, label: str, value: Any) -> None:
+    def _count(self, label: str, value: object) -> None:
         if value is _ABSENT:
             self._tally.miss(repr(label), ["no valid entry has this key"])
         else:
@@ -210,11 +212,15 @@ class GraphCache:
     def _maintaining(self) -> Iterator[None]:
         try:
             yield
+        except GraphPickleError:
+            raise
         except OSError as error:
-            raise CacheError(f"cannot use the cache folder: {error}. Check its owner and permissions.") from error
+            raise CacheError(
+                f"cannot use the cache folder: {error}", remedy="Check its owner and permissions."
+            ) from error
 
 
-def _identify(key: Any) -> tuple[str, str]:
+def _identify(key: object) -> tuple[str, str]:
     """The entry's name, and the text that stands for the key in listings."""
     if isinstance(key, str):
         return entry_name("text", key), key[:LABEL_LENGTH]
@@ -222,20 +228,6 @@ def _identify(key: Any) -> tuple[str, str]:
 
     digest = fingerprint(key)
     return entry_name("fingerprint", digest), f"{type(key).__name__} {digest}"
-
-
-def _place(location: object) -> Path | str:
-    """A folder, or the URL of a shared store."""
-    if not isinstance(location, str | os.PathLike) or not str(location).strip():
-        shown = "empty" if isinstance(location, str) else f"of type {type(location).__name__}"
-        raise UsageError(f"the cache's location is {shown}. Pass a folder, a URL, or None for the default.")
-    if isinstance(location, str):
-        location = location.strip()
-        if location.lower().startswith("file://"):
-            return clean_path(unquote(urlsplit(location).path))
-        if re.match(r"[A-Za-z][\w+.-]*://", location):
-            return location
-    return clean_path(location)
 
 
 def _secret(secret: object) -> bytes | None:
@@ -246,17 +238,19 @@ def _secret(secret: object) -> bytes | None:
     if isinstance(secret, str):
         secret = os.fsencode(secret.strip())
     if not isinstance(secret, bytes) or not secret:
-        raise UsageError("secret= is empty or is not text. Pass a long random string, or None to sign nothing.")
+        raise UsageError(
+            "secret= is empty or is not text", remedy="Pass a long random string, or None to sign nothing."
+        )
     return secret
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise UsageError(f"max_bytes={value!r} is not a size. Pass a number of bytes, such as 10 * 2**30.")
+        raise UsageError(f"max_bytes={value!r} is not a size", remedy="Pass a number of bytes, such as 10 * 2**30.")
     return int(float(value))
 
 
-def _seconds(name: str, value: Any) -> float:
+def _seconds(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise UsageError(f"{name}={value!r} is not a duration. Pass a number of seconds above zero.")
+        raise UsageError(f"{name}={value!r} is not a duration", remedy="Pass a number of seconds above zero.")
     return float(value)

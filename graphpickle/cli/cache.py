@@ -35,7 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _open(location: str | None) -> GraphCache:
     """GraphCache would make a mistyped folder, and report that it is empty."""
     if location and location.strip() and "://" not in location and not clean_path(location.strip()).is_dir():
-        raise CacheError(f"there is no cache folder {location!r}. Check the path, or leave it out for the default.")
+        raise CacheError(
+            f"there is no cache folder {location!r}", remedy="Check the path, or leave it out for the default."
+        )
     return GraphCache(location)
 
 

@@ -6,29 +6,21 @@ import os
 import re
 import secrets
 import stat
-import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
-
-import filelock
 
 from graphpickle._format.files import atomic_write
 from graphpickle.cache.entry import HEAD_BYTES, Entry, listed
+from graphpickle.cache.stores.locks import locked
 from graphpickle.errors import CacheError
 
 ABANDONED_AFTER_SECONDS = 600
+BRIEF_PATIENCE_SECONDS = 30.0
+"""How long to wait for a lock that is held only to update a file."""
+
 _ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
 _TEMPORARY = re.compile(r"\.gpk-[0-9a-f]+\.tmp")  # as atomic_write names them
 _KEY_BYTES = 32
-
-
-class _HeldLocks(threading.local):
-    def __init__(self) -> None:
-        self.paths: set[Path] = set()
-
-
-_held = _HeldLocks()
 
 
 class Folder:
@@ -41,17 +33,22 @@ class Folder:
             self._create()
         except (OSError, ValueError) as error:
             raise CacheError(
-                f"cannot use {str(path)!r} as a cache folder: {getattr(error, 'strerror', error)}. "
-                "Pass another folder, or set GRAPHPICKLE_CACHE."
+                f"cannot use {str(path)!r} as a cache folder: {getattr(error, 'strerror', error)}",
+                remedy="Pass another folder, or set GRAPHPICKLE_CACHE.",
             ) from error
 
     def read(self, name: str) -> bytes | None:
+        data = self.peek(name)
+        if data is not None:
+            self._mark_used(name)
+        return data
+
+    def peek(self, name: str) -> bytes | None:
+        """Read an entry without counting that as a use."""
         try:
-            data = self._file(name).read_bytes()
+            return self._file(name).read_bytes()
         except FileNotFoundError:
             return None
-        self._mark_used(name)
-        return data
 
     def write(self, name: str, data: bytes) -> None:
         self._create()
@@ -91,22 +88,11 @@ class Folder:
                     if time.time() - file.stat().st_mtime >= older_than:
                         os.unlink(file)
 
-    @contextlib.contextmanager
-    def lock(self, name: str) -> Iterator[None]:
-        """Wait for other holders. The system frees the lock of a process that dies.
-
-        Locks only save work, so where the folder offers none the caller goes on without.
-        """
-        path = self.path / f"{name}.lock"
-        with contextlib.ExitStack() as stack:
-            if path not in _held.paths:
-                with contextlib.suppress(OSError, NotImplementedError):
-                    self._create()
-                    stack.enter_context(filelock.FileLock(path))
-                    _held.paths.add(path)
-                    stack.callback(_held.paths.discard, path)
-                    stack.callback(_unlink_if_allowed, path)
-            yield
+    def lock(self, name: str, patience: float = BRIEF_PATIENCE_SECONDS) -> contextlib.AbstractContextManager[None]:
+        """Wait for other holders, for `patience` seconds at most."""
+        with contextlib.suppress(OSError):
+            self._create()
+        return locked(self.path / f"{name}.lock", patience)
 
     def owner_key(self) -> bytes | None:
         """A random key that only the owner of a private folder can read. None if the folder is not private.
@@ -165,8 +151,3 @@ def _read_key(path: Path, folder: os.stat_result) -> bytes | None:
         return None
     exposed = status.st_mode & 0o077 and folder.st_mode & 0o077
     return key if status.st_uid == os.geteuid() and not exposed and len(key) == _KEY_BYTES else None
-
-
-def _unlink_if_allowed(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()

@@ -5,11 +5,22 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 
-from graphpickle.cache.entry import DamagedEntry, Entry, is_signed, listed, pack_entry, read_header, unpack_entry
+from graphpickle.cache.entry import (
+    DamagedEntry,
+    Entry,
+    is_code,
+    is_signed,
+    listed,
+    pack_entry,
+    read_header,
+    unpack_entry,
+)
 from graphpickle.cache.stores.folder import Folder
 from graphpickle.cache.stores.shared import SharedStore, Unavailable
 
 log = logging.getLogger("graphpickle.cache")
+
+DEFAULT_PATIENCE_SECONDS = 600.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +54,30 @@ class Store:
             self._warn_once(f"compiled code is cached locally, not at {self.shared.address}. {remedy} to share it.")
         return True
 
+    @property
+    def has_secret(self) -> bool:
+        return bool(self._secret)
+
+    def signing_key(self, kind: str) -> bytes | None:
+        return self._secret or (None if kind == "graph" else self.folder.owner_key())
+
+    def is_authentic(self, kind: str, data: bytes) -> bool:
+        signing_key = self.signing_key(kind)
+        return signing_key is not None and is_signed(data, signing_key)
+
+    def shares(self, kind: str) -> bool:
+        """Whether entries of this kind go to a server."""
+        return self.shared is not None and (self.has_secret or not is_code(kind))
+
+    @contextlib.contextmanager
+    def building(self, name: str, patience: float | None = None, *, kind: str = "graph") -> Iterator[None]:
+        """Hold this around a second look-up and the build of an entry of `kind`, so that others wait for the result.
+
+        After `patience` seconds of waiting in all, the caller goes on regardless.
+        """
+        with self.folder.lock(name, DEFAULT_PATIENCE_SECONDS if patience is None else patience):
+            yield
+
     def copies(self, name: str, kind: str) -> Iterator[Found]:
         """The local copy, then the shared one, which is fetched only if the caller goes on."""
         try:
@@ -53,7 +88,7 @@ class Store:
         local = self._verify(name, kind, data)
         if local:
             yield local
-        if self.shared and self._is_shared(kind):
+        if self.shared and self.shares(kind):
             try:
                 data = self.shared.ask(lambda server: server.read(name))
             except Unavailable:
@@ -65,13 +100,32 @@ class Store:
                 yield fetched
 
     def write(self, name: str, kind: str, key: str, body: bytes, ttl: float | None = None, vouch: bool = True) -> None:
-        signing_key = self._signing_key(kind) if vouch else None
-        data = pack_entry(name, kind, key, body, self.ttl if ttl is None else ttl, signing_key)
+        data = self.seal(name, kind, key, body, ttl, vouch)
         self._write_locally(name, data)
-        if self.shared and self._is_shared(kind):
+        if self.shared and self.shares(kind):
             self._unsent.discard(name)
             if self._send(name, data):
                 self._send_unsent()
+
+    def seal(self, name: str, kind: str, key: str, body: bytes, ttl: float | None = None, vouch: bool = True) -> bytes:
+        """The bytes of a new entry, signed if this store can `vouch` for the body."""
+        signing_key = self.signing_key(kind) if vouch else None
+        return pack_entry(name, kind, key, body, self.ttl if ttl is None else ttl, signing_key)
+
+    def fetch(self, entry: Entry) -> bytes | None:
+        """The bytes of one listed copy, unchecked. Like all upkeep, this raises where `copies` would go on."""
+        if self.shared and entry.shared:
+            return self.shared.ask(lambda server: server.read(entry.name))
+        return self.folder.peek(entry.name)
+
+    def place(self, name: str, kind: str, data: bytes, local_only: bool) -> None:
+        """Keep the bytes of an entry as they are. This raises where `write` would go on."""
+        if len(data) <= self.folder.max_bytes:
+            self.folder.write(name, data)
+        else:
+            self.folder.delete(name)
+        if self.shared and self.shares(kind) and not local_only:
+            self.shared.ask(lambda server: server.write(name, data, read_header(name, data).expires))
 
     def entries(self, local_only: bool) -> list[Entry]:
         found = self.folder.entries()
@@ -97,19 +151,12 @@ class Store:
             return None
         if entry.expired:
             return None
-        signing_key = self._signing_key(kind)
-        authentic = signing_key is not None and is_signed(data, signing_key)
-        if not authentic and (self._secret or _is_code(kind)):
+        authentic = self.is_authentic(kind, data)
+        if not authentic and (self._secret or is_code(kind)):
             signer = "with this cache's secret" if self._secret else "by the owner of this folder"
             log.warning("cache entry %s is not signed %s and counts as a miss", name[:12], signer)
             return None
         return Found(body, authentic)
-
-    def _signing_key(self, kind: str) -> bytes | None:
-        return self._secret or (None if kind == "graph" else self.folder.owner_key())
-
-    def _is_shared(self, kind: str) -> bool:
-        return bool(self._secret) or not _is_code(kind)
 
     def _write_locally(self, name: str, data: bytes) -> None:
         try:
@@ -144,7 +191,3 @@ class Store:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s", message)
-
-
-def _is_code(kind: str) -> bool:
-    return kind.startswith("compiled")

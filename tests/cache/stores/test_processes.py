@@ -23,7 +23,7 @@ def run_all(function, count):
 """
 
 CHURN = """
-from graphpickle.cache import folder as folders
+from graphpickle.cache.stores import folder as folders
 counts = fork.Array("i", 3)
 
 def count(index):

@@ -14,7 +14,7 @@ from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.cache.stores import shared
 from graphpickle.errors import CacheError
 from tests.cache.servers import PASSWORD, S3, S3_SECRET, Redis
-from tests.cache.test_trust import Trap
+from tests.cache.stores.test_trust import Trap
 
 X = torch.arange(4.0)
 

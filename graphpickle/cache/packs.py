@@ -1,0 +1,242 @@
+"""A cache's entries as one file.
+
+A pack is a magic number, then each entry as it was stored, with its name, its length and who signed it, and then a
+checksum of all that. Signatures travel unchanged and are checked on reading, as ever, so a pack gains no trust by
+being unpacked. Only a caller who says that it is trusted has its entries signed anew.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import enum
+import os
+import shutil
+import struct
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import msgpack
+import xxhash
+import zstandard
+
+from graphpickle._format.files import PathLike, atomic_write, clean_path, file_errors
+from graphpickle.cache.entry import DamagedEntry, Entry, has_signature, is_code, is_index, signed_anew, unpack_entry
+from graphpickle.cache.stores.store import Store
+from graphpickle.errors import Argument, CacheError, GraphPickleWarning, Phrase
+
+MAGIC = b"GPPACK1\n"
+
+_RECORD = struct.Struct("<32sBQ")  # name, signer, length
+_CHECKSUM_BYTES = 16
+_SET_THE_SECRET = "set GRAPHPICKLE_CACHE_SECRET"
+
+
+class _Signer(enum.IntEnum):
+    """What the packer found. Anyone can write this, so it counts for an entry only in a trusted pack."""
+
+    UNKNOWN = 0
+    OWNER = 1
+    SECRET = 2
+
+
+class _Caveat(enum.Enum):
+    DAMAGED = "damaged, and left out. `graphpickle cache clear` removes such entries."
+    EXPIRED = "expired, and left out. Warm the cache and pack it again."
+    OWNERS_CODE = Phrase(
+        "compiled code that only this folder's owner key has signed, which another cache leaves out. ",
+        f"To carry it, {_SET_THE_SECRET} before warming the cache, or unpack with ",
+        Argument("trust", True),
+        ".",
+    )
+    FOREIGN_CODE = Phrase(
+        "compiled code that no secret has signed, and left out. ",
+        f"To carry it, {_SET_THE_SECRET} before warming the cache, or, if the pack may run code here, pass ",
+        Argument("trust", True),
+        ".",
+    )
+    NOT_SIGNED = Phrase(
+        "not signed with this cache's secret, and left out. ",
+        "Warm the cache with that secret, or, if the pack may run code here, pass ",
+        Argument("trust", True),
+        ".",
+    )
+    DISPLACES = f"left out, so as not to lose signed entries that are here. To combine them, {_SET_THE_SECRET}."
+    NOT_SHARED = f"compiled code, kept in the local folder only. To send it to the server, {_SET_THE_SECRET}."
+
+
+@dataclasses.dataclass(frozen=True)
+class _Packed:
+    entry: Entry
+    signer: _Signer
+    data: bytes
+
+
+def pack(store: Store, path: PathLike, local_only: bool) -> int:
+    """Write the store's entries to a file. Returns how many."""
+    listing = [entry for entry in store.entries(local_only) if not entry.expired]
+    # A reader takes the local copy of an entry, but both copies of an index.
+    local = {entry.name for entry in listing if not entry.shared}
+    listing = [entry for entry in listing if not (entry.shared and entry.name in local) or is_index(entry.kind)]
+    # The least recently used come first, to keep that order, and an index comes after the entries that it leads to.
+    listing = sorted(reversed(listing), key=lambda entry: is_index(entry.kind))
+    caveats: collections.Counter[_Caveat] = collections.Counter()
+    names, checksum = set(), xxhash.xxh3_128(MAGIC)
+    with atomic_write(path) as file:
+        file.write(MAGIC)
+        for listed in listing:
+            if (data := store.fetch(listed)) is None:
+                continue
+            try:
+                entry, _ = unpack_entry(listed.name, data)
+            except DamagedEntry:
+                caveats[_Caveat.DAMAGED] += 1
+                continue
+            signer = _signer(store, entry, data)
+            if signer is _Signer.OWNER and is_code(entry.kind):
+                caveats[_Caveat.OWNERS_CODE] += 1
+            for piece in (_RECORD.pack(bytes.fromhex(entry.name), signer, len(data)), data):
+                checksum.update(piece)
+                file.write(piece)
+            names.add(entry.name)
+        file.write(checksum.digest())
+    _warn(caveats)
+    return len(names)
+
+
+def unpack(store: Store, path: PathLike, trust: bool, local_only: bool) -> int:
+    """Add a pack's entries to the store. Returns how many. A damaged pack adds none."""
+    named = clean_path(path)
+    if trust and not store.signing_key("compiled"):
+        raise CacheError(
+            f"cannot sign the pack's entries: {store.folder.path} is not a private folder of this user",
+            remedy=f"Use a folder that only you can write to, or {_SET_THE_SECRET}.",
+        )
+    caveats: collections.Counter[_Caveat] = collections.Counter()
+    names = set()
+    with _open_seekable(named) as file:
+        size = sum({packed.entry.name: len(packed.data) for packed in _read(file, named)}.values())
+        if size > store.folder.max_bytes and (local_only or not store.shared):
+            problem = f"the pack holds {size:,} bytes, and the cache's max_bytes is {store.folder.max_bytes:,}"
+            raise CacheError(problem, remedy="Open the cache with a higher max_bytes.", path=str(named))
+        for packed in _read(file, named):
+            entry, data = packed.entry, _signed_for(store, packed, trust)
+            if caveat := _objection(store, packed, data) or _add(store, entry, data, local_only):
+                caveats[caveat] += 1
+                continue
+            names.add(entry.name)
+            if store.shared and not local_only and not store.shares(entry.kind):
+                caveats[_Caveat.NOT_SHARED] += 1
+    _warn(caveats)
+    return len(names)
+
+
+def _signer(store: Store, entry: Entry, data: bytes) -> _Signer:
+    if not store.is_authentic(entry.kind, data):
+        return _Signer.UNKNOWN
+    return _Signer.SECRET if store.has_secret else _Signer.OWNER
+
+
+def _signed_for(store: Store, packed: _Packed, trust: bool) -> bytes:
+    """The entry with the signature that it is to have in this store."""
+    kind, data = packed.entry.kind, packed.data
+    # Graphs are signed only with a secret, and hold no code. Anything else needs the packer's word as well.
+    if trust and (packed.signer is not _Signer.UNKNOWN or kind == "graph") and (key := store.signing_key(kind)):
+        return signed_anew(data, key)
+    if packed.signer is _Signer.OWNER and not store.is_authentic(kind, data):
+        return signed_anew(data, None)  # Nobody here will ever have that key.
+    return data
+
+
+def _objection(store: Store, packed: _Packed, data: bytes) -> _Caveat | None:
+    """Without the secret at hand, a signed entry is let in for a later reader, who has it, to check."""
+    if packed.entry.expired:
+        return _Caveat.EXPIRED
+    if store.has_secret and not store.is_authentic(packed.entry.kind, data):
+        return _Caveat.NOT_SIGNED
+    if is_code(packed.entry.kind) and not has_signature(data):
+        return _Caveat.FOREIGN_CODE
+    return None
+
+
+def _add(store: Store, entry: Entry, data: bytes, local_only: bool) -> _Caveat | None:
+    with store.folder.lock(entry.name):
+        present = [copy for copy in _copies_here(store, entry, local_only) if copy != data]
+        authentic = [store.is_authentic(entry.kind, copy) for copy in [*present, data]]
+        if present and is_index(entry.kind):
+            if any(has_signature(copy) and not known for copy, known in zip([*present, data], authentic, strict=True)):
+                return _Caveat.DISPLACES  # Merging would need the key behind that signature.
+            if is_code(entry.kind) and not all(authentic):
+                return _Caveat.DISPLACES
+            body = _merge_indexes(*(unpack_entry(entry.name, copy)[1] for copy in [*present, data]))
+            data = store.seal(entry.name, entry.kind, entry.key, body, vouch=all(authentic))
+        elif any(authentic) and not authentic[-1]:
+            return _Caveat.DISPLACES
+        store.place(entry.name, entry.kind, data, local_only)
+    return None
+
+
+def _copies_here(store: Store, entry: Entry, local_only: bool) -> Iterator[bytes]:
+    """The store's own whole and live copies of an entry, other than those that its secret rules out."""
+    places = [False, True] if store.shares(entry.kind) and not local_only else [False]
+    for shared in places:
+        data = store.fetch(dataclasses.replace(entry, shared=shared))
+        with contextlib.suppress(DamagedEntry):
+            is_live = data is not None and not unpack_entry(entry.name, data)[0].expired
+            if data and is_live and (not store.has_secret or store.is_authentic(entry.kind, data)):
+                yield data
+
+
+def _merge_indexes(*bodies: bytes) -> bytes:
+    rows: dict[frozenset[tuple[str, str]], object] = {}
+    for body in bodies:
+        with contextlib.suppress(zstandard.ZstdError, ValueError, TypeError, KeyError):
+            packed = zstandard.ZstdDecompressor().stream_reader(body).read(1 << 28)
+            for recipe in msgpack.unpackb(packed, unicode_errors="surrogatepass")[:64]:
+                rows.setdefault(frozenset((kind, subject) for kind, subject, _ in recipe if kind != "given"), recipe)
+    return zstandard.compress(msgpack.packb(list(rows.values())[:64], unicode_errors="surrogatepass"))
+
+
+@contextlib.contextmanager
+def _open_seekable(path: Path) -> Iterator[BinaryIO]:
+    """A pack is read twice, first to check it, so one from a pipe is copied."""
+    with contextlib.ExitStack() as stack:
+        with file_errors("read", path):
+            file: BinaryIO = stack.enter_context(open(path, "rb"))
+            if not file.seekable():
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+        yield file
+
+
+def _read(file: BinaryIO, path: Path) -> Iterator[_Packed]:
+    with file_errors("read", path):
+        end = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
+        file.seek(0)
+        if file.read(len(MAGIC)) != MAGIC:
+            remedy = "Name a file that `graphpickle cache pack` wrote."
+            raise CacheError(f"{str(path)!r} is not a pack of cache entries", remedy=remedy, path=str(path))
+        checksum = xxhash.xxh3_128(MAGIC)
+        try:
+            while file.tell() < end:
+                record = file.read(_RECORD.size)
+                name, signer, length = _RECORD.unpack(record)
+                if length > end - file.tell():
+                    raise DamagedEntry("it is cut short")
+                data = file.read(length)
+                checksum.update(record)
+                checksum.update(data)
+                yield _Packed(unpack_entry(name.hex(), data)[0], _Signer(signer), data)
+            if file.read() != checksum.digest():
+                raise DamagedEntry("its checksum does not match")
+        except (DamagedEntry, struct.error, ValueError) as error:
+            remedy = "Copy it again from its source, or pack it again."
+            raise CacheError(f"the pack {str(path)!r} is damaged", remedy=remedy, path=str(path)) from error
+
+
+def _warn(caveats: collections.Counter[_Caveat]) -> None:
+    for caveat, count in caveats.items():
+        subject = "1 entry is " if count == 1 else f"{count:,} entries are "
+        warnings.warn(GraphPickleWarning(Phrase(subject, caveat.value)), stacklevel=4)
