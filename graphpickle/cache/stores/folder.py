@@ -1,34 +1,42 @@
-"""Entries as files in a folder that many processes share."""
+"""Entries as files in a folder that many processes share.
+
+A file's modification time is its last use. After a write, the least recently used entries go until the rest fit. A
+small folder is surveyed for that each time, and a large one keeps a ledger. Files of other names are never touched.
+"""
 
 import contextlib
 import dataclasses
+import io
 import os
 import re
 import secrets
 import stat
 import time
 from pathlib import Path
+from typing import BinaryIO
 
 from graphpickle._format.files import atomic_write
 from graphpickle.cache.entry import HEAD_BYTES, Entry, listed
-from graphpickle.cache.stores.locks import locked
+from graphpickle.cache.stores.ledger import Ledger, Use
+from graphpickle.cache.stores.locks import locked, open_for_all
 from graphpickle.errors import CacheError
 
 ABANDONED_AFTER_SECONDS = 600
 BRIEF_PATIENCE_SECONDS = 30.0
 """How long to wait for a lock that is held only to update a file."""
+MOST_ENTRIES_WITHOUT_LEDGER = 128
 
+_LEDGER_PATIENCE_SECONDS = 5.0
 _ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
 _TEMPORARY = re.compile(r"\.gpk-[0-9a-f]+\.tmp")  # as atomic_write names them
 _KEY_BYTES = 32
 
 
 class Folder:
-    """A file's modification time is its last use. Files of other names are never touched."""
-
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path = path.absolute()
         self.max_bytes = max_bytes
+        self._ledger_file = self.path / "entries.ledger"
         try:
             self._create()
         except (OSError, ValueError) as error:
@@ -51,19 +59,25 @@ class Folder:
             return None
 
     def write(self, name: str, data: bytes) -> None:
+        """Replace an entry, and evict others to make room. The new one stays."""
         self._create()
+        replaced = self._status(name)
         with atomic_write(self._file(name)) as file:
             file.write(data)
         self._mark_used(name)
-        self.evict(self.max_bytes)
+        with self.lock("ledger", _LEDGER_PATIENCE_SECONDS):
+            if not self._make_room_by_ledger(name, len(data) - (replaced.st_size if replaced else 0)):
+                self._make_room_by_survey(self.max_bytes, keep=name)
 
     def delete(self, name: str) -> None:
-        self._file(name).unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            self._file(name).unlink()
+            self._drop_ledger()
 
     def entries(self) -> list[Entry]:
         """Most recently used first."""
         found = []
-        for name, status in self._by_last_use():
+        for name, status in reversed(self._survey()):
             with contextlib.suppress(FileNotFoundError, PermissionError), self._file(name).open("rb") as file:
                 entry = listed(name, file.read(HEAD_BYTES), os.fstat(file.fileno()).st_size)
                 found.append(dataclasses.replace(entry, last_used=status.st_mtime))
@@ -71,22 +85,15 @@ class Folder:
 
     def evict(self, max_bytes: int) -> list[str]:
         """Remove the least recently used entries until the rest fit. Returns their names."""
-        self.remove_leftovers(ABANDONED_AFTER_SECONDS)
-        total, removed = 0, []
-        for name, status in self._by_last_use():
-            total += status.st_size
-            if total > max_bytes:
-                self.delete(name)
-                removed.append(name)
+        with self.lock("ledger"):
+            removed, refusal = self._make_room_by_survey(max_bytes, keep=None)
+        if refusal:
+            raise refusal
         return removed
 
     def remove_leftovers(self, older_than: float) -> None:
         """Remove the temporary files of writers that were killed."""
-        for file in self._files():
-            if _TEMPORARY.fullmatch(file.name):
-                with contextlib.suppress(FileNotFoundError):
-                    if time.time() - file.stat().st_mtime >= older_than:
-                        os.unlink(file)
+        self._remove_leftovers(self._files(), older_than)
 
     def lock(self, name: str, patience: float = BRIEF_PATIENCE_SECONDS) -> contextlib.AbstractContextManager[None]:
         """Wait for other holders, for `patience` seconds at most."""
@@ -99,6 +106,8 @@ class Folder:
 
         Signing with it tells the owner's entries from those that were copied in or fetched from a shared store.
         """
+        if not hasattr(os, "geteuid"):  # On Windows, a folder's mode does not say who can write to it.
+            return None
         path = self.path / "owner.key"
         try:
             self._create()
@@ -117,6 +126,67 @@ class Folder:
                     file.write(secrets.token_bytes(_KEY_BYTES))
             return _read_key(path, folder)
 
+    def _make_room_by_ledger(self, written: str, growth: int) -> bool:
+        """False if there is no ledger, or it is due or has proved wrong, so that a survey is needed."""
+        try:
+            with io.FileIO(self._ledger_file, "r+") as file:
+                ledger = Ledger.read(file)
+                if ledger is None or ledger.writes_left <= 0:
+                    return False
+                ledger.writes_left -= 1
+                ledger.total += growth
+                while ledger.total > self.max_bytes and (oldest := ledger.pop_oldest()):
+                    if (status := self._status(oldest.name)) is None:
+                        return False
+                    if oldest.name == written:
+                        continue
+                    if status.st_mtime != oldest.modified:  # It has been used since.
+                        ledger.append(Use(oldest.name, status.st_mtime))
+                        continue
+                    with contextlib.suppress(PermissionError):
+                        self._file(oldest.name).unlink()
+                        ledger.total -= status.st_size
+                if status := self._status(written):
+                    ledger.append(Use(written, status.st_mtime))
+                ledger.save()
+                return True
+        except OSError:
+            return False
+
+    def _make_room_by_survey(self, max_bytes: int, keep: str | None) -> tuple[list[str], OSError | None]:
+        """Returns the names that it removed, and the error of one that it could not, such as another user's."""
+        survey = self._survey(tidy=True)
+        total = sum(status.st_size for _, status in survey)
+        removed, evictable, refusal = [], [], None
+        for name, status in survey:
+            if total <= max_bytes or name == keep:
+                evictable.append(Use(name, status.st_mtime))
+                continue
+            try:
+                self._file(name).unlink(missing_ok=True)
+            except OSError as error:
+                refusal = error
+                continue
+            total -= status.st_size
+            removed.append(name)
+        if len(survey) - len(removed) <= MOST_ENTRIES_WITHOUT_LEDGER:
+            self._drop_ledger()
+        else:
+            with contextlib.suppress(OSError), self._open_ledger_anew() as file:
+                Ledger.start(file, total, len(survey), evictable).save()
+        return removed, refusal
+
+    def _open_ledger_anew(self) -> BinaryIO:
+        with contextlib.suppress(OSError):  # In a sticky folder, another user's can only be rewritten.
+            self._ledger_file.unlink()
+        if self._ledger_file.is_symlink():
+            raise PermissionError(f"{self._ledger_file} is another user's link")
+        return open_for_all(self._ledger_file)
+
+    def _drop_ledger(self) -> None:
+        with contextlib.suppress(OSError):
+            self._ledger_file.unlink()
+
     def _create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -129,19 +199,50 @@ class Folder:
         except FileNotFoundError:
             return []
 
-    def _by_last_use(self) -> list[tuple[str, os.stat_result]]:
-        found = []
-        for file in self._files():
+    def _status(self, name: str) -> os.stat_result | None:
+        try:
+            return self._file(name).stat()
+        except FileNotFoundError:
+            return None
+
+    def _survey(self, tidy: bool = False) -> list[tuple[str, os.stat_result]]:
+        """Every entry, the least recently used first."""
+        files, found = self._files(), []
+        if tidy:
+            self._remove_leftovers(files, ABANDONED_AFTER_SECONDS)
+        for file in files:
             if _ENTRY.fullmatch(file.name):
                 with contextlib.suppress(FileNotFoundError):
                     found.append((file.name.removesuffix(".entry"), file.stat()))
-        return sorted(found, key=lambda item: item[1].st_mtime_ns, reverse=True)
+        now = time.time_ns()
+        return sorted(found, key=lambda item: _recency(item[1], now))
+
+    def _remove_leftovers(self, files: list[os.DirEntry[str]], older_than: float) -> None:
+        for file in files:
+            if _TEMPORARY.fullmatch(file.name):
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    if time.time() - file.stat().st_mtime >= older_than:
+                        os.unlink(file)
 
     def _mark_used(self, name: str) -> None:
         # The file system's own clock ticks too coarsely to order uses that follow each other closely.
         now = time.time_ns()
         with contextlib.suppress(OSError):
-            os.utime(self._file(name), ns=(now, now))
+            try:
+                os.utime(self._file(name), ns=(now, now))
+            except PermissionError:  # Only a file's owner may name the time.
+                os.utime(self._file(name))
+
+
+def _recency(status: os.stat_result, now: int) -> tuple[int, int]:
+    """A use that lies in the future was noted by a clock that runs ahead, or before ours was set back.
+
+    The file system's own note of that use is then the better guess. If that is in the future too, the use came first.
+    """
+    for noted in (status.st_mtime_ns, status.st_ctime_ns):
+        if noted <= now:
+            return noted, status.st_mtime_ns
+    return 0, status.st_mtime_ns
 
 
 def _read_key(path: Path, folder: os.stat_result) -> bytes | None:

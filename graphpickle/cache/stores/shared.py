@@ -1,16 +1,22 @@
-"""A server that a fleet shares, wrapped so that its failures cost a warning and a bounded wait."""
+"""A server that a fleet shares, wrapped so that its failures cost a warning and a bounded wait.
 
+When a request fails, a small read tells the two causes apart, on any kind of server. If that fails too, the server is
+away, and is left alone for a while. Otherwise it has refused this one request, and others go on.
+"""
+
+import importlib
 import logging
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from graphpickle.cache.stores.servers import REDIS_SCHEMES, ObjectServer, RedisServer, Server
+from graphpickle.cache.entry import read_header
+from graphpickle.cache.stores import servers
+from graphpickle.cache.stores.requests import NO_ENTRY, Overdue, run_request
+from graphpickle.cache.stores.servers.base import Head, LeasingServer, Server
 from graphpickle.errors import CacheError
 
 log = logging.getLogger("graphpickle.cache")
@@ -18,11 +24,35 @@ log = logging.getLogger("graphpickle.cache")
 FIRST_PAUSE_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 60.0
 
+_LISTING_BYTES = 20 << 20
+"""A listing's size is not known beforehand. It gets the time of an entry this large."""
+
 Result = TypeVar("Result")
 
 
 class Unavailable(CacheError):
-    """The shared store did not answer."""
+    """The server did not answer. The request may succeed later."""
+
+
+class Refused(CacheError):
+    """The server answers, but not this request. `cause` is the same for all refusals of one sort."""
+
+    cause = ""
+
+
+class _Pause:
+    """The time for which a server is left alone, which doubles with each failure in a row."""
+
+    def __init__(self) -> None:
+        self.seconds, self._until = 0.0, 0.0
+
+    @property
+    def is_on(self) -> bool:
+        return time.monotonic() < self._until
+
+    def begin(self) -> None:
+        self.seconds = min(max(2 * self.seconds, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
+        self._until = time.monotonic() + self.seconds
 
 
 class SharedStore:
@@ -36,59 +66,99 @@ class SharedStore:
         self.url, self._timeout, self._options = f"{scheme}://{rest}", timeout, options
         self._hidden = [credentials.split(":", 1)[-1], *re.findall(r"(?:password|secret|token)[^=&]*=([^&]*)", query)]
         self._hidden += _secret_options(options)
-        self._pause, self._retry_at = 0.0, 0.0
+        self._pause, self._pause_of_writes = _Pause(), _Pause()
         if re.search(r"[/?#]", credentials) and ":" in credentials:
             raise CacheError(
-                f"the {scheme}:// URL has '/', '?' or '#' before an '@'. "
-                "Percent-encode the password, as urllib.parse.quote(password, safe='') does."
+                f"the {scheme}:// URL has '/', '?' or '#' before an '@'",
+                remedy="Percent-encode the password, as urllib.parse.quote(password, safe='') does.",
             )
         self._server, self._process = self._connect(), os.getpid()
+        self.has_leases = isinstance(self._server, LeasingServer)
 
-    def ask(self, request: Callable[[Server], Result]) -> Result:
-        """Run `request`, or raise Unavailable. After a failure the server is left alone for a while."""
-        if time.monotonic() < self._retry_at:
-            raise Unavailable(f"the cache at {self.address} failed a moment ago. Try again later.")
+    @property
+    def takes_writes(self) -> bool:
+        return not self._pause.is_on and not self._pause_of_writes.is_on
+
+    def read(self, name: str) -> bytes | None:
+        return self.ask(lambda server: server.read(name), name=name)
+
+    def write(self, name: str, data: bytes) -> None:
+        expires = read_header(name, data).expires
+        self.ask(lambda server: server.write(name, data, expires), size=len(data), writes=True)
+
+    def delete(self, name: str) -> None:
+        self.ask(lambda server: server.delete(name), writes=True)
+
+    def names(self) -> list[str]:
+        return self.ask(lambda server: server.names(), size=_LISTING_BYTES)
+
+    def head(self, name: str) -> Head | None:
+        return self.ask(lambda server: server.head(name))
+
+    def ask(
+        self, request: Callable[[Server], Result], *, name: str = NO_ENTRY, size: int = 0, writes: bool = False
+    ) -> Result:
+        """Run `request`, or raise Unavailable or Refused. `name` or `size` says how much it moves."""
+        if self._pause.is_on or (writes and self._pause_of_writes.is_on):
+            raise Unavailable(f"the cache at {self.address} failed a moment ago", remedy="Try again later.")
         if self._process != os.getpid():  # Connections and event loops do not survive a fork.
             self._server, self._process = self._connect(), os.getpid()
-        # A thread bounds the whole wait: socket timeouts cover neither name look-ups nor a trickle of bytes.
-        answer: Future[Result] = Future()
-        worker = threading.Thread(target=self._work, args=(request, answer), name="graphpickle-cache", daemon=True)
-        worker.start()
-        worker.join(self._timeout)
-        if answer.done() and answer.exception() is None:
-            if self._pause:
-                log.info("the cache at %s answers again", self.address)
-            self._pause = 0.0
-            return answer.result()
-        problem = self._redact(answer.exception()) if answer.done() else f"no answer in {self._timeout:g} s"
-        self._pause = min(max(2 * self._pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
-        self._retry_at = time.monotonic() + self._pause
-        log.warning(
-            "the cache at %s failed (%s); using only the local folder for %g s", self.address, problem, self._pause
-        )
-        raise Unavailable(f"the cache at {self.address} failed ({problem}). Check the server, then try again.")
-
-    def _work(self, request: Callable[[Server], Result], answer: Future[Result]) -> None:
         try:
-            answer.set_result(request(self._server))
+            result = run_request(self._server, request, self._timeout, name, size)
+        except Overdue as error:
+            problem, cause, is_refusal = str(error), "overdue", writes and error.is_alive
+            if is_refusal:
+                self._pause_of_writes.begin()
         except Exception as error:
-            answer.set_exception(error)
+            problem, cause, is_refusal = self._redact(error), type(error).__name__, self._is_alive()
+        else:
+            self._note_success(writes)
+            return result
+        # Raised out here, so that the first error, which may quote a password, is not chained to it.
+        raise self._refusal(problem, cause) if is_refusal else self._outage(problem)
+
+    def _is_alive(self) -> bool:
+        try:
+            run_request(self._server, lambda server: server.head(NO_ENTRY), self._timeout)
+        except Exception:
+            return False
+        return True
+
+    def _note_success(self, writes: bool) -> None:
+        if self._pause.seconds:
+            log.info("the cache at %s answers again", self.address)
+        self._pause.seconds = 0.0
+        if writes:
+            self._pause_of_writes.seconds = 0.0
+
+    def _refusal(self, problem: str, cause: str) -> Refused:
+        remedy = "Check this user's rights, and the server's free space and limits."
+        error = Refused(f"a request to the cache at {self.address} failed ({problem})", remedy=remedy)
+        error.cause = cause
+        return error
+
+    def _outage(self, problem: str) -> Unavailable:
+        failure = f"the cache at {self.address} failed ({problem})"
+        if not self._pause.is_on:  # Other threads meet the same outage.
+            self._pause.begin()
+            log.warning("%s; using only the local folder for %g s", failure, self._pause.seconds)
+        return Unavailable(failure, remedy="Check the server, then try again.")
 
     def _connect(self) -> Server:
-        scheme = self.url.partition("://")[0]
+        kind = servers.SERVERS.get(self.url.partition("://")[0], servers.ANY_OTHER_SCHEME)
         try:
-            if scheme in REDIS_SCHEMES:
-                return RedisServer(self.url, self._timeout, self._options)
-            return ObjectServer(self.url, self._options)
+            module = importlib.import_module(f"{servers.__name__}.{kind.module}")
+            server_class: type[Server] = getattr(module, kind.class_name)
+            return server_class(self.url, self._timeout, self._options)
         except ImportError as error:
-            extra = "redis" if scheme in REDIS_SCHEMES else "s3"
-            problem = f"{self._redact(error)}. Install that, or run: pip install 'graphpickle[{extra}]'"
+            problem, remedy = self._redact(error), f"Install that, or run: pip install '{kind.requirement}'"
         except (ValueError, TypeError) as error:
-            problem = f"{self._redact(error)}. Pass a folder, or a URL such as redis://host:6379/0 or s3://bucket/path."
+            problem = self._redact(error)
+            remedy = "Pass a folder, or a URL such as redis://host:6379/0 or s3://bucket/path."
         # Raised out here, so that the first error, which may quote the URL, is not chained to it.
-        raise CacheError(f"cannot open the cache at {self.address}: {problem}")
+        raise CacheError(f"cannot open the cache at {self.address}: {problem}", remedy=remedy)
 
-    def _redact(self, error: BaseException | None) -> str:
+    def _redact(self, error: Exception) -> str:
         text = f"{type(error).__name__}: {error}"
         for secret in sorted({*self._hidden, *map(unquote, self._hidden)} - {""}, key=len, reverse=True):
             text = text.replace(secret, "***")

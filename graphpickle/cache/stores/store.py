@@ -3,20 +3,23 @@
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import Iterator
 
 from graphpickle.cache.entry import (
+    HEAD_BYTES,
     DamagedEntry,
     Entry,
     is_code,
     is_signed,
     listed,
     pack_entry,
-    read_header,
     unpack_entry,
 )
 from graphpickle.cache.stores.folder import Folder
-from graphpickle.cache.stores.shared import SharedStore, Unavailable
+from graphpickle.cache.stores.leases import leased
+from graphpickle.cache.stores.servers.base import Head
+from graphpickle.cache.stores.shared import Refused, SharedStore, Unavailable
 
 log = logging.getLogger("graphpickle.cache")
 
@@ -31,7 +34,7 @@ class Found:
 
 
 class Store:
-    """An entry of kind "compiled" holds code, and so does its index: both are read only when authentic."""
+    """Code is read only when authentic, and with a secret so is all else. `copies` and `write` never raise."""
 
     def __init__(self, folder: Folder, shared: SharedStore | None, secret: bytes | None, ttl: float | None) -> None:
         self.folder, self.shared, self.ttl = folder, shared, ttl
@@ -75,25 +78,34 @@ class Store:
 
         After `patience` seconds of waiting in all, the caller goes on regardless.
         """
-        with self.folder.lock(name, DEFAULT_PATIENCE_SECONDS if patience is None else patience):
-            yield
+        patience = DEFAULT_PATIENCE_SECONDS if patience is None else patience
+        deadline = time.monotonic() + patience
+        with self.folder.lock(name, patience):
+            if self.shared and self.shares(kind):
+                with leased(self.shared, name, deadline - time.monotonic()):
+                    yield
+            else:
+                yield
 
     def copies(self, name: str, kind: str) -> Iterator[Found]:
         """The local copy, then the shared one, which is fetched only if the caller goes on."""
         try:
             data = self.folder.read(name)
         except OSError as error:
-            log.warning("cannot read from the cache folder: %s", error)
+            self._warn_once(f"cannot read from the cache folder: {error}", f"read {error.errno}")
             data = None
         local = self._verify(name, kind, data)
         if local:
             yield local
         if self.shared and self.shares(kind):
             try:
-                data = self.shared.ask(lambda server: server.read(name))
+                data = self.shared.read(name)
             except Unavailable:
                 return
-            self._send_unsent()
+            except Refused as error:
+                self._warn_once(f"an entry counts as a miss: {error}", f"fetch {error.cause}")
+                return
+            self._send_unsent(self.shared)
             if data and (fetched := self._verify(name, kind, data)):
                 if not local:
                     self._write_locally(name, data)
@@ -104,8 +116,12 @@ class Store:
         self._write_locally(name, data)
         if self.shared and self.shares(kind):
             self._unsent.discard(name)
-            if self._send(name, data):
-                self._send_unsent()
+            try:
+                self._send(self.shared, name, data)
+            except Unavailable:
+                self._unsent.add(name)
+            else:
+                self._send_unsent(self.shared)
 
     def seal(self, name: str, kind: str, key: str, body: bytes, ttl: float | None = None, vouch: bool = True) -> bytes:
         """The bytes of a new entry, signed if this store can `vouch` for the body."""
@@ -115,7 +131,7 @@ class Store:
     def fetch(self, entry: Entry) -> bytes | None:
         """The bytes of one listed copy, unchecked. Like all upkeep, this raises where `copies` would go on."""
         if self.shared and entry.shared:
-            return self.shared.ask(lambda server: server.read(entry.name))
+            return self.shared.read(entry.name)
         return self.folder.peek(entry.name)
 
     def place(self, name: str, kind: str, data: bytes, local_only: bool) -> None:
@@ -125,19 +141,19 @@ class Store:
         else:
             self.folder.delete(name)
         if self.shared and self.shares(kind) and not local_only:
-            self.shared.ask(lambda server: server.write(name, data, read_header(name, data).expires))
+            self.shared.write(name, data)
 
     def entries(self, local_only: bool) -> list[Entry]:
         found = self.folder.entries()
         if self.shared and not local_only:
-            for name in self.shared.ask(lambda server: server.names()):
-                if head := self.shared.ask(lambda server, name=name: server.head(name)):  # type: ignore[misc]
+            for name in self.shared.names():
+                if head := self.shared.head(name):
                     found.append(dataclasses.replace(listed(name, *head), shared=True))
         return found
 
     def delete(self, entry: Entry) -> None:
         if self.shared and entry.shared:
-            self.shared.ask(lambda server: server.delete(entry.name))
+            self.shared.delete(entry.name)
         else:
             self.folder.delete(entry.name)
 
@@ -165,29 +181,38 @@ class Store:
                 return
             log.warning("an entry of %d bytes is over max_bytes=%d and is not kept", len(data), self.folder.max_bytes)
         except OSError as error:
-            log.warning("cannot write to the cache folder: %s", error)
+            self._warn_once(f"cannot write to the cache folder: {error}", f"write {error.errno}")
         with contextlib.suppress(OSError):
             self.folder.delete(name)  # The value that this one should have replaced.
 
-    def _send(self, name: str, data: bytes) -> bool:
-        assert self.shared
-        expires = read_header(name, data).expires
+    def _send(self, shared: SharedStore, name: str, data: bytes) -> None:
         try:
-            self.shared.ask(lambda server: server.write(name, data, expires))
-        except Unavailable:
-            self._unsent.add(name)
-            return False
-        return True
+            shared.write(name, data)
+        except Refused as error:
+            self._warn_once(f"an entry is kept only in the local folder: {error}", f"send {error.cause}")
 
-    def _send_unsent(self) -> None:
-        """Catch up on what was written while the shared store was away."""
-        for name in list(self._unsent):
-            self._unsent.discard(name)
-            with contextlib.suppress(OSError, DamagedEntry):
-                if (data := self.folder.read(name)) and not self._send(name, data):
-                    return
+    def _send_unsent(self, shared: SharedStore) -> None:
+        """Catch up on what was written while the server was away. Each entry gets this one more try."""
+        while self._unsent and shared.takes_writes:
+            try:
+                name = self._unsent.pop()
+            except KeyError:  # Another thread took the last.
+                return
+            try:
+                head = shared.head(name)
+            except Unavailable:
+                self._unsent.add(name)
+                return
+            except Refused:
+                continue
+            with contextlib.suppress(OSError, DamagedEntry, Unavailable):
+                data = self.folder.peek(name)
+                if data and head != Head(data[:HEAD_BYTES], len(data)):  # The first try may have arrived, late.
+                    self._send(shared, name, data)
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+    def _warn_once(self, message: str, topic: str = "") -> None:
+        """`topic` stands for all the messages that have one cause."""
+        topic = topic or message
+        if topic not in self._warned:
+            self._warned.add(topic)
             log.warning("%s", message)
