@@ -1,21 +1,18 @@
 """One view of a call, whether it is a row of the tables or a decoded node."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from graphpickle._devices.torch_private import device_operators
+from graphpickle._devices.torch_private import names, operators
 from graphpickle._format import tables as rows
 from graphpickle._format.tables import Operand, Tables
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.operators import find_operator
 
 OPERATOR_PREFIX = "torch.ops."
-# Where torch's functions bear the names of the ATen operators that they call.
-_BINDINGS = {"torch": "", "torch._C._VariableFunctions": "", "torch._C._nn": "", "torch.nn.functional": ""}
-_BINDINGS |= {"torch.fft": "fft_", "torch.linalg": "linalg_"}
 _UNKNOWN = object()  # a node, or a value that has no bearing on devices
 
 
@@ -31,19 +28,20 @@ class SavedDevice(NamedTuple):
     text: str
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
+    """What is called, and with what."""
+
     name: str  # the stable name of a function, "torch.Tensor.to" for a method, "" for anything else
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
 
     @property
     def method(self) -> str | None:
         owner, _, method = self.name.rpartition(".")
         return method if owner == "torch.Tensor" else None
 
-    def argument(self, position: int | None, keyword: str, default: Any = None) -> Any:
-        has_position = position is not None and position < len(self.args)
-        return self.args[position] if has_position else self.kwargs.get(keyword, default)  # type: ignore[index]
+    def argument(self, position: int, keyword: str, default: object = None) -> object:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
 
 
 def operator_behind(name: str) -> str | None:
@@ -51,36 +49,40 @@ def operator_behind(name: str) -> str | None:
     if name.startswith(OPERATOR_PREFIX):
         return name.removeprefix(OPERATOR_PREFIX)
     module, _, function = name.rpartition(".")
-    return f"aten.{_BINDINGS[module]}{function}" if module in _BINDINGS else None
+    return f"aten.{names.BINDINGS[module]}{function}" if module in names.BINDINGS else None
 
 
-def overloads_behind(name: str) -> list[Any]:
+def short_name(name: str) -> str:
+    """Without the module or namespace, and without the overload."""
     operator = operator_behind(name)
-    return device_operators.overloads(operator and find_operator(operator))
+    return operator.split(".")[1] if operator else name.rpartition(".")[2]
 
 
-def call_of_node(node: fx.Node) -> Call:
-    return Call(_name(node.op, node.target, stable_name), node.args, node.kwargs)
+def overloads_behind(name: str) -> list[operators.Overload]:
+    operator = operator_behind(name)
+    return operators.overloads(operator and find_operator(operator))
 
 
-def calls_in(tables: Tables) -> list[Call]:
-    def call_of(row: rows.Call) -> Call:
-        name = _name(row.op, row.target, lambda target: _plain(tables, target).name)
-        if not name:
-            return Call("", (), {})
-        flat = [_plain(tables, operand) for operand in tables.items(row.kwargs)]
-        return Call(name, _plain(tables, row.args), dict(zip(flat[::2], flat[1::2], strict=True)))
-
-    return list(map(call_of, tables.calls))
+def call_of_node(node: fx.Node) -> Invocation:
+    if node.op == "call_function":
+        return Invocation(stable_name(node.target), node.args, node.kwargs)
+    return Invocation(f"torch.Tensor.{node.target}" if node.op == "call_method" else "", node.args, node.kwargs)
 
 
-def _name(op: str, target: Any, function_name: Callable[[Any], str]) -> str:
-    if op == "call_function":
-        return function_name(target)
-    return f"torch.Tensor.{target}" if op == "call_method" else ""
+def call_of_row(tables: Tables, row: rows.Call) -> Invocation:
+    target = _plain(tables, row.target)
+    if row.op == "call_function" and isinstance(target, Named):
+        name = target.name
+    elif row.op == "call_method":
+        name = f"torch.Tensor.{row.target}"
+    else:
+        return Invocation("", (), {})
+    args = tuple(_plain(tables, operand) for operand in tables.items(row.args))
+    flat = [_plain(tables, operand) for operand in tables.items(row.kwargs)]
+    return Invocation(name, args, dict(zip(map(str, flat[::2]), flat[1::2], strict=True)))
 
 
-def _plain(tables: Tables, operand: Operand) -> Any:
+def _plain(tables: Tables, operand: Operand) -> object:
     tag, items = tables.tag(operand), tables.items(operand)
     if tag in (None, "const"):
         return tables.constant(operand)

@@ -1,13 +1,14 @@
 """What the metadata tables recorded of each node's value. They are read even when the caller asked for no metadata."""
 
-from typing import Any, NamedTuple
+import dataclasses
 
 from graphpickle._format.tables import Layout, Operand, Tables
 
 EXAMPLE_KEYS = ("val", "example_value")
 
 
-class Example(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Example:
     """A tensor as it was saved. A negative size stands for a symbol, and is equal wherever the symbol is."""
 
     device: str
@@ -23,43 +24,59 @@ class Example(NamedTuple):
         return order == sorted(order)
 
 
+Recorded = Example | tuple[Example | None, ...] | None
+"""Of one node: its tensor, or its several results. None stands for anything else, and for what was not saved."""
+
+
 class Examples:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._devices = [kind.device for kind in tables.storage_kinds]  # a copy: the tables are about to be moved
         self._operands: dict[int, list[Operand]] = {}
 
-    def at(self, graph: int, position: int) -> Any:
-        """An Example, a tuple of them, or None."""
+    def at(self, graph: int, position: int) -> Recorded:
         if graph not in self._operands:
             self._operands[graph] = self._column(graph)
         operands = self._operands[graph]
-        return self._example(operands[position], nested=False) if operands else None
+        if not operands:
+            return None
+        operand = operands[position]
+        tag = self._tables.tag(operand)
+        if tag in ("tuple", "list", "fixed_list", "named_tuple"):
+            return tuple(map(self._example, self._tables.items(operand)[tag == "named_tuple" :]))
+        return self._example(operand)
 
     def _column(self, graph: int) -> list[Operand]:
+        """The example of each node. A column of the metadata has an operand only for the nodes that have its key."""
         if not self._tables.node_metadata:
             return []
         metadata = self._tables.node_metadata[graph]
         columns = {key: iter(metadata.columns[key]) for key in EXAMPLE_KEYS if key in metadata.columns}
-        keys = [[key for key in key_set if key in columns] for key_set in metadata.key_sets]
-        return [[None, *(next(columns[key]) for key in keys[chosen])][-1] for chosen in metadata.node_key_sets]
+        example_keys = [[key for key in key_set if key in columns] for key_set in metadata.key_sets]
+        operands: list[Operand] = []
+        for key_set in metadata.node_key_sets:
+            own = [next(columns[key]) for key in example_keys[key_set]]
+            operands.append(own[-1] if own else None)
+        return operands
 
-    def _example(self, operand: Operand, *, nested: bool) -> Any:
+    def _example(self, operand: Operand) -> Example | None:
         tables = self._tables
-        tag, items = tables.tag(operand), tables.items(operand)
-        if tag in ("tuple", "list", "fixed_list", "named_tuple") and not nested:
-            return tuple(self._example(item, nested=True) for item in items[tag == "named_tuple" :])
-        if tag != "tensor":
+        if not isinstance(operand, int) or tables.tag(operand) != "tensor":
             return None
-        tensor = ~operand  # type: ignore[operator]
-        layout = tables.layouts[tables.tensor_layouts[tensor]]
-        return Example(self._devices[tables.storages[tables.tensor_storages[tensor]]], *layout[:4], self._order(layout))
+        layout = tables.layouts[tables.tensor_layouts[~operand]]
+        device = self._devices[tables.storages[tables.tensor_storages[~operand]]]
+        return Example(device, layout.dtype, layout.shape, layout.stride, layout.offset, self._order(layout))
 
     def _order(self, layout: Layout) -> tuple[int, ...] | None:
-        steps: list[Any] = [step if step >= 0 else self._tables.symbolic_numbers[~step].hint for step in layout.stride]
-        return None if None in steps else tuple(sorted(range(len(steps)), key=lambda dim: -steps[dim]))
+        steps = []
+        for extent in layout.stride:
+            step = extent if extent >= 0 else self._tables.symbolic_numbers[~extent].hint
+            if step is None:
+                return None
+            steps.append(step)
+        return tuple(sorted(range(len(steps)), key=lambda dim: -steps[dim]))
 
 
-def flattened(example: Any) -> list[Example]:
-    items = [example] if isinstance(example, Example) else example or ()
+def flattened(recorded: Recorded) -> list[Example]:
+    items = [recorded] if isinstance(recorded, Example) else recorded or ()
     return [item for item in items if item is not None]

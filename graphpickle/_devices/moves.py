@@ -3,47 +3,49 @@
 import numbers
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from graphpickle._devices import presence
-from graphpickle._devices.presence import kind_of
+from graphpickle._devices.backends import is_accelerator, kind_of
 from graphpickle._format.validate.values import DEVICE
-from graphpickle.errors import DeviceError, UsageError
-
-UNNUMBERED = ("cpu", "meta")
+from graphpickle.errors import Argument, DeviceError, Phrase, UsageError
 
 
-def device_name(device: Any) -> str:
+def device_name(device: object) -> str:
     """The clean form of what a caller wrote for one device."""
     if isinstance(device, bool) or not isinstance(device, str | numbers.Integral | torch.device):
         raise UsageError(
-            f'{device!r} is not a device. Pass a name such as "cuda:0", an index, a torch.device, or a map of those.'
+            f"{device!r} is not a device",
+            remedy='Pass a name such as "cuda:0", an index, a torch.device, or a map of those.',
         )
     text = re.sub(r"\s*:\s*", ":", str(device).strip().lower())
     if re.fullmatch(r"-?\d+", text):
         text = f"{presence.accelerator_kind()}:{text}"
     presence.require_name(kind_of(text))
     if not DEVICE.fullmatch(text):
-        raise DeviceError(f'the index of the device {text!r} is not a number from 0 to 127. Write it as in "cuda:0".')
-    return kind_of(text) if kind_of(text) in UNNUMBERED else text
+        raise DeviceError(
+            f"the index of the device {text!r} is not a number from 0 to 127", remedy='Write it as in "cuda:0".'
+        )
+    return text if is_accelerator(text) else kind_of(text)
 
 
-def requested(device: Any) -> str | dict[str, str]:
+def requested(device: object) -> str | dict[str, str]:
     if not isinstance(device, Mapping):
         return device_name(device)
     pairs: dict[str, str] = {}
-    for source, destination in ((device_name(key), device_name(value)) for key, value in device.items()):
+    for key, value in device.items():
+        source, destination = device_name(key), device_name(value)
         if pairs.setdefault(source, destination) != destination:
-            raise UsageError(f"device= sends {source} both to {pairs[source]} and to {destination}. Keep one.")
+            problem = Phrase(Argument("device"), f" sends {source} both to {pairs[source]} and to {destination}")
+            raise UsageError(problem, remedy="Keep one.")
     return pairs
 
 
 def numbered(device: str) -> str:
     """Equal for two spellings of one saved device."""
     kind, _, index = device.partition(":")
-    return kind if kind in UNNUMBERED else f"{kind}:{index or 0}"
+    return f"{kind}:{index or 0}" if is_accelerator(kind) else kind
 
 
 class Moves:
@@ -61,7 +63,7 @@ class Moves:
         destination = exact or self._pairs.get(kind)
         if destination is None:
             return device
-        if ":" in destination or destination in UNNUMBERED or destination == device:
+        if ":" in destination or not is_accelerator(destination) or destination == device:
             return destination
         if self._keeps_indices and not exact and index:
             return f"{destination}:{index}"

@@ -5,28 +5,24 @@ import importlib.util
 
 import torch
 
-from graphpickle._devices.torch_private import fake_npu as backends
-from graphpickle.errors import DeviceError
+from graphpickle._devices.backends import BACKENDS, backend_of, is_accelerator
+from graphpickle._devices.torch_private import plugins
+from graphpickle.errors import Argument, DeviceError, InPython, Phrase
 
-_PLUGINS = {"npu": "torch_npu"}
-_USUAL_TYPES = ("cpu", "cuda", "hpu", "meta", "mps", "mtia", "npu", "xla", "xpu")
 # torch.device accepts these too, but no tensor can be made on them.
 _RELICS = ("mkldnn", "opengl", "opencl", "ideep")
-# For devices that are not here to be asked.
-_LACKING_DTYPES = {"mps": ("float64", "complex128")}
+ON_CPU, AS_FAKE = Argument("device", "cpu"), Argument("fake", True)
 
 
 def register_fake_npu() -> None:
     """Make `npu` a device for fake tensors, for the rest of this process. Does nothing if torch knows an NPU."""
     if is_known("npu"):
         return
-    if taken := backends.plugin_name():
-        raise DeviceError(f"torch has one slot for a plug-in device, and {taken!r} holds it. Use another process.")
-    backends.register_fake_backend("npu")
-
-
-def kind_of(device: str) -> str:
-    return device.partition(":")[0]
+    if taken := plugins.plugin_name():
+        raise DeviceError(
+            f"torch has one slot for a plug-in device, and {taken!r} holds it", remedy="Use another process."
+        )
+    plugins.register_fake_backend("npu")
 
 
 def _parses(kind: str) -> bool:
@@ -38,41 +34,42 @@ def _parses(kind: str) -> bool:
 
 def is_known(kind: str) -> bool:
     """Whether torch knows this type of device. Imports its plug-in, if that is installed."""
-    if not _parses(kind) and kind in _PLUGINS and importlib.util.find_spec(_PLUGINS[kind]):
+    plugin = backend_of(kind).plugin
+    if not _parses(kind) and plugin and importlib.util.find_spec(plugin):
         try:
-            importlib.import_module(_PLUGINS[kind])
+            importlib.import_module(plugin)
         except (ImportError, OSError, RuntimeError) as error:
             raise DeviceError(
-                f'{_PLUGINS[kind]} is installed, but cannot be imported ({error}). Repair it, or pass device="cpu".'
+                f"{plugin} is installed, but cannot be imported ({error})",
+                remedy=Phrase("Repair it, or pass ", ON_CPU, "."),
             ) from error
     return _parses(kind)
 
 
 def require_name(kind: str) -> None:
-    if kind not in _USUAL_TYPES and not _parses(kind):
-        known = ", ".join(sorted({*_USUAL_TYPES, backends.plugin_name() or "cpu"}))
-        raise DeviceError(f"{kind!r} is not a type of device. The known ones are {known}.")
+    if kind not in BACKENDS and not _parses(kind):
+        known = ", ".join(sorted({*BACKENDS, plugins.plugin_name() or "cpu"}))
+        raise DeviceError(f"{kind!r} is not a type of device", remedy=f"The known ones are {known}.")
 
 
 def require_known(device: str) -> None:
-    kind = kind_of(device)
-    if is_known(kind):
+    backend = backend_of(device)
+    if is_known(backend.kind):
         return
-    if kind not in _PLUGINS:
-        raise DeviceError(f'this torch does not know the device {device!r}. Import its plug-in, or pass device="cpu".')
-    raise DeviceError(
-        f'this torch does not know the device {device!r}. Install {_PLUGINS[kind]}, or pass device="cpu". '
-        "For shapes alone, call graphpickle.register_fake_npu() first, and pass fake=True."
-    )
+    remedy = Phrase(f"Install {backend.plugin}" if backend.plugin else "Import its plug-in", ", or pass ", ON_CPU, ".")
+    if backend.kind == "npu":
+        register = InPython("call graphpickle.register_fake_npu() first, and ")
+        remedy = Phrase(remedy, " For shapes alone, ", register, "pass ", AS_FAKE, ".")
+    raise DeviceError(f"this torch does not know the device {device!r}", remedy=remedy)
 
 
 def is_present(device: str) -> bool:
-    kind, _, index = device.partition(":")
-    if kind in ("cpu", "meta"):
+    if not is_accelerator(device):
         return True
-    backend = getattr(torch, kind, None)
-    if hasattr(backend, "is_available") and hasattr(backend, "device_count"):
-        return bool(backend.is_available()) and int(index or 0) < backend.device_count()  # type: ignore[union-attr]
+    kind, _, index = device.partition(":")
+    module = getattr(torch, kind, None)
+    if module is not None and hasattr(module, "is_available") and hasattr(module, "device_count"):
+        return bool(module.is_available()) and int(index or 0) < module.device_count()
     return holds(device, torch.uint8)
 
 
@@ -80,8 +77,8 @@ def require_present(device: str) -> None:
     require_known(device)
     if not is_present(device):
         raise DeviceError(
-            f"tensor data is to be placed on {device}, and this machine has no such device. "
-            'Pass device="cpu" to run it here, or fake=True for shapes alone.'
+            f"tensor data is to be placed on {device}, and this machine has no such device",
+            remedy=Phrase("Pass ", ON_CPU, " to run it here, or ", AS_FAKE, " for shapes alone."),
         )
 
 
@@ -93,18 +90,21 @@ def holds(device: str, dtype: torch.dtype) -> bool:
 
 
 def lacks_dtype(device: str, dtype: str, *, fake: bool) -> bool:
-    kind = kind_of(device)
-    if dtype in _LACKING_DTYPES.get(kind, ()):
+    backend = backend_of(device)
+    if dtype in backend.lacking_dtypes:
         return True
     found = vars(torch).get(dtype)
-    can_ask = not fake and kind not in ("cpu", "cuda", "meta") and isinstance(found, torch.dtype)
-    return can_ask and is_present(device) and not holds(device, found)  # type: ignore[arg-type]
+    if fake or backend.is_complete or not isinstance(found, torch.dtype):
+        return False
+    return is_present(device) and not holds(device, found)
 
 
 def current_index(kind: str) -> int:
     """Asking a backend that has not started would start it, and it would start on device 0."""
-    backend = getattr(torch, kind, None)
-    return backend.current_device() if getattr(backend, "is_initialized", bool)() else 0  # type: ignore[union-attr]
+    module = getattr(torch, kind, None)
+    if module is None or not hasattr(module, "is_initialized") or not module.is_initialized():
+        return 0
+    return module.current_device()
 
 
 def accelerator_kind() -> str:

@@ -6,15 +6,15 @@ import torch
 
 from graphpickle._devices import autocast, presence
 from graphpickle._devices.arguments import legacy_type
-from graphpickle._devices.calls import OPERATOR_PREFIX, Call, overloads_behind
+from graphpickle._devices.backends import backend_of, is_at_home, kind_of
+from graphpickle._devices.calls import OPERATOR_PREFIX, Invocation, overloads_behind
 from graphpickle._devices.examples import Examples, flattened
 from graphpickle._devices.moves import Moves
-from graphpickle._devices.presence import kind_of
-from graphpickle._devices.rules.table import find_rule, is_at_home, schema_of
+from graphpickle._devices.rules.table import find_rule, schema_of
 from graphpickle._devices.survey import functions_in, home_of
-from graphpickle._devices.torch_private import device_operators
+from graphpickle._devices.torch_private import operators
 from graphpickle._format import tables as rows
-from graphpickle.errors import DeviceError
+from graphpickle.errors import DeviceError, Phrase
 
 _CASTS = {"double": "float64", "cdouble": "complex128"}
 _HOST_ONLY_VALUES = {"quantized": "a quantized tensor", "mkldnn": "an mkldnn tensor"}
@@ -22,11 +22,11 @@ _HOST_ONLY_VALUES = {"quantized": "a quantized tensor", "mkldnn": "an mkldnn ten
 
 def refusal(problems: list[str], moves: Moves) -> DeviceError:
     route = ", ".join(f"from {old} to {new}" for old, new in sorted(moves.crossings))
-    listing = "".join(f"\n  {problem}" for problem in problems)
     return DeviceError(
-        f"the payload cannot be moved {route} faithfully:{listing}\n"
-        "Load it on the type of device that it was saved on, save it before it is lowered, "
-        "or translate an operator with graphpickle.device_rule."
+        f"the payload cannot be moved {route} faithfully:",
+        details=problems,
+        remedy="Load it on the type of device that it was saved on, save it before it is lowered, "
+        "or translate an operator with graphpickle.device_rule.",
     )
 
 
@@ -36,7 +36,9 @@ def describe_node(graph: int, graphs: int, node: str, function: str) -> str:
 
 
 class Refusals:
-    def __init__(self, tables: rows.Tables, calls: list[Call], examples: Examples, moves: Moves, fake: bool) -> None:
+    def __init__(
+        self, tables: rows.Tables, calls: list[Invocation], examples: Examples, moves: Moves, fake: bool
+    ) -> None:
         self._tables, self._calls, self._examples, self._moves, self._fake = tables, calls, examples, moves, fake
         self._turned_on = {autocast.autocast_kind(call) or "" for call in calls if autocast.turns_on(call)}
         self._lacking: dict[tuple[str, str], bool] = {}
@@ -47,29 +49,28 @@ class Refusals:
     def _of_nodes(self) -> Iterator[str]:
         tables = self._tables
         by_call = list(map(self._of_call, self._calls))
-        new_kinds = {new for _, new in self._moves.crossings}
-        asks_dtypes = not new_kinds <= {"cpu", "cuda", "meta"}
+        asks_dtypes = not all(backend_of(new).is_complete for _, new in self._moves.crossings)
         forms = {tables.items(call.public_form)[0] for call in tables.calls if call.public_form is not None}
         for index, graph in enumerate(tables.graphs):
             for position, call in enumerate(graph.calls if index not in forms else ()):
                 problem = by_call[call] or (asks_dtypes and self._of_dtypes(index, position, self._calls[call]))
                 if problem:
                     name = describe_node(index, len(tables.graphs), graph.names[position], self._calls[call].name)
-                    yield f"{name}: {problem}"
+                    yield Phrase(name, ": ", problem)
 
-    def _of_call(self, call: Call) -> str | None:
+    def _of_call(self, call: Invocation) -> str | None:
         if not call.name:
             return None
         own, *given = functions_in(call)
         if found := find_rule(own, self._moves):
             schema = schema_of(own)
-            if found[0].objection is None or schema is None:
+            if found.rule.objection is None or schema is None:
                 return None
             try:
-                args, kwargs = device_operators.bind(schema, call.args, call.kwargs)
+                positional, options = operators.bind(schema, call.args, call.kwargs)
             except TypeError as error:
                 return str(error)
-            return found[0].objection(*args, **kwargs)
+            return found.rule.objection(positional, options)
         for name in given if call.method != "type" else ():
             if find_rule(name, self._moves) or self._of_function(name):
                 return f"it wraps {name.removeprefix(OPERATOR_PREFIX)}, which cannot be translated inside it"
@@ -79,7 +80,7 @@ class Refusals:
 
     def _of_function(self, name: str) -> str | None:
         legacy = legacy_type(name)
-        home = legacy[0] if legacy else home_of(name)
+        home = legacy.kind if legacy else home_of(name)
         overloads = overloads_behind(name)
         for old, new in sorted(self._moves.crossings):
             if is_at_home(home, old):
@@ -89,11 +90,11 @@ class Refusals:
                 return f"it has no kernel for {new}"
         return None
 
-    def _of_dtypes(self, graph: int, position: int, call: Call) -> str | None:
+    def _of_dtypes(self, graph: int, position: int, call: Invocation) -> str | None:
         examples = flattened(self._examples.at(graph, position))
         used = [(example.device, example.dtype) for example in examples]
         if not examples:  # What the call asks for is then all that there is to go by.
-            legacy = [found[1] for found in map(legacy_type, call.args) if found]
+            legacy = [found.dtype for found in map(legacy_type, call.args) if found]
             given = [value for value in (*call.args, *call.kwargs.values(), *legacy) if isinstance(value, torch.dtype)]
             dtypes = [*(str(dtype).removeprefix("torch.") for dtype in given), _CASTS.get(call.method or "")]
             used = [(old, dtype) for old, _ in self._moves.crossings for dtype in dtypes if dtype]
@@ -114,15 +115,13 @@ class Refusals:
             if lack := self._lack(kind.device, layout.dtype):
                 yield f"a stored tensor: {lack}"
             if kind.source == rows.META and moves.crosses("meta") and not self._fake and storage not in supplied:
-                yield "a stored tensor is on meta, so it has no data to move; pass fake=True"
+                yield Phrase("a stored tensor is on meta, so it has no data to move; pass ", presence.AS_FAKE)
         for tag, *operands in tables.structure_values():
             if tag == "generator" and moves.crosses(tables.items(operands[0])[0]):
                 yield "a torch.Generator: its state means nothing to another type of device"
             elif self._fake:  # Nothing below holds data then, so nothing can be misread.
                 continue
-            elif tag == "sparse" and (
-                lacking := [new for _, new in moves.crossings if not device_operators.has_sparse(new)]
-            ):
+            elif tag == "sparse" and (lacking := [new for _, new in moves.crossings if not _has_sparse(new)]):
                 yield f"a sparse tensor: {min(lacking)} has no sparse kernels"
             elif tag == "script_object" and "quantized" in str(operands[0]) and moves.crosses("cpu"):
                 yield f"a {operands[0]}: its weights are packed for the CPU"
@@ -130,11 +129,15 @@ class Refusals:
                 yield f"{_HOST_ONLY_VALUES[tag]}: its kernels are the CPU's"
 
 
-def _reaches(overload: object, old: str, new: str) -> bool:
+def _has_sparse(kind: str) -> bool:
+    return backend_of(kind).is_complete or operators.has_sparse(kind)
+
+
+def _reaches(overload: operators.Overload, old: str, new: str) -> bool:
     """A backend that cannot be asked is taken to have what the CPU has, since plug-ins fall back on it."""
-    known = device_operators.runs_on(overload, new)  # type: ignore[arg-type]
+    known = operators.runs_on(overload, new)
     if known is None:
-        known = new == "cuda" or device_operators.runs_on(overload, "cpu")  # type: ignore[arg-type]
+        known = new == "cuda" or operators.runs_on(overload, "cpu")
     # An operator with no kernel on either side, such as one that only has a fake, loses nothing by the move.
-    has_none = not known and old == "cpu" and not device_operators.runs_on(overload, old)  # type: ignore[arg-type]
+    has_none = not known and old == "cpu" and not operators.runs_on(overload, old)
     return bool(known) or has_none

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -17,7 +16,9 @@ from graphpickle.options import Limits
 _GRADIENT_FLAGS = rows.REQUIRES_GRAD | rows.NOT_LEAF
 
 
-def retarget(payload: Payload, device: Any, limits: Limits, *, fake: bool) -> tuple[Payload, Callable[[Decoder], None]]:
+def retarget(
+    payload: Payload, device: object, limits: Limits, *, fake: bool
+) -> tuple[Payload, Callable[[Decoder], None]]:
     """The payload as it is to be decoded, and what remains to be done to the decoded graphs."""
     tables = payload.tables
     if device is None:

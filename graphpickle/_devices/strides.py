@@ -1,30 +1,23 @@
 """Keeping the saved strides. Tracing drops a `.contiguous()` that did nothing, so later views depend on them."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 from torch import fx
 
-from graphpickle._devices.calls import call_of_node, operator_behind
-from graphpickle._devices.examples import Example, flattened
-from graphpickle._devices.rules.building import LaidOut, StandIn, Value, aten, in_order
+from graphpickle._devices.calls import call_of_node, operator_behind, short_name
+from graphpickle._devices.examples import Example, Recorded, flattened
+from graphpickle._devices.rules.building import LaidOut, Result, StandIn, aten, in_order
+from graphpickle._devices.torch_private.names import ALWAYS_VARYING_STRIDES, READING_STRIDES, SOMETIMES_VARYING_STRIDES
 from graphpickle._format.validate.tensors import elements_reached
 
-# Every backend has these, and lays their results out in its own way: always, or if some tensor is not contiguous.
-_ALWAYS_VARYING = ("scaled_dot_product_attention", "_linalg_svd", "linalg_svd", "svd", "fft_", "_fft_", "stft")
-_SOMETIMES_VARYING = (
-    "conv", "_conv", "batch_norm", "native_batch_norm", "_native_batch_norm", "group_norm", "native_group_norm",
-    "instance_norm", "rms_norm", "pixel_", "channel_shuffle", "upsample_", "interpolate", "max_pool", "avg_pool",
-    "adaptive_", "_adaptive_", "reflection_pad", "replication_pad", "pad", "roll",
-)  # fmt: skip
-_NEEDS_STRIDES = ("view", "_unsafe_view", "as_strided", "_reshape_alias", "stride", "sym_stride")
 _FORGETS_STRIDES = frozenset(("contiguous", "linear", "matmul", "mm", "bmm", "addmm"))
 
 
-def with_saved_strides(result: Value | LaidOut | StandIn, example: Any) -> Value:
+def with_saved_strides(result: Result, example: Recorded) -> Result:
     if isinstance(result, StandIn):
         return result.made(example)
-    value, like = result if isinstance(result, LaidOut) else (result, None)
+    value, like = (result.value, result.like) if isinstance(result, LaidOut) else (result, None)
     if not isinstance(value, fx.Proxy):
         return value
     if isinstance(example, Example) and example.order is not None:
@@ -33,7 +26,8 @@ def with_saved_strides(result: Value | LaidOut | StandIn, example: Any) -> Value
         if _has_gaps(example):
             reach = elements_reached(example.shape, example.stride, example.offset)
             memory = aten.new_zeros.default(value, [reach])
-            return aten.copy.default(aten.as_strided.default(memory, *map(list, example[2:4]), example.offset), value)
+            view = aten.as_strided.default(memory, list(example.shape), list(example.stride), example.offset)
+            return aten.copy.default(view, value)
         return in_order(value, example.order)
     if isinstance(like, fx.Proxy):
         return aten.copy.default(aten.empty_like.default(like), value)
@@ -43,33 +37,29 @@ def with_saved_strides(result: Value | LaidOut | StandIn, example: Any) -> Value
 def _has_gaps(example: Example) -> bool:
     if min(*example.shape, *example.stride, example.offset) < 0:  # symbolic
         return False
-    return 0 not in example.stride and elements_reached(*example[2:5]) > math.prod(example.shape)
-
-
-def _short_name(name: str) -> str:
-    operator = operator_behind(name)
-    return operator.split(".")[1] if operator else name.rpartition(".")[2]
+    reach = elements_reached(example.shape, example.stride, example.offset)
+    return 0 not in example.stride and reach > math.prod(example.shape)
 
 
 def may_vary(name: str) -> bool:
     is_torchs = (operator_behind(name) or "").startswith("aten.")
-    return is_torchs and _short_name(name).startswith(_ALWAYS_VARYING + _SOMETIMES_VARYING)
+    return is_torchs and short_name(name).startswith(ALWAYS_VARYING_STRIDES + SOMETIMES_VARYING_STRIDES)
 
 
-def could_differ(node: fx.Node, examples: dict[fx.Node, Any]) -> bool:
+def could_differ(node: fx.Node, examples: Mapping[fx.Node, Recorded]) -> bool:
     """For a node whose strides may vary: whether they could, given the saved ones."""
     results = flattened(examples.get(node))
-    name = _short_name(call_of_node(node).name)
+    name = short_name(call_of_node(node).name)
     if not results or name.endswith("_") or "out" in node.kwargs:
         return False
     involved = results + [example for used in node.all_input_nodes for example in flattened(examples.get(used))]
-    return name.startswith(_ALWAYS_VARYING) or not all(example.is_contiguous for example in involved)
+    return name.startswith(ALWAYS_VARYING_STRIDES) or not all(example.is_contiguous for example in involved)
 
 
 def observed(nodes: list[fx.Node], names: list[str]) -> set[fx.Node]:
     """The nodes whose strides a later node could depend on: views keep them, and pointwise operators imitate them."""
     found: set[fx.Node] = set()
-    for node, name in zip(reversed(nodes), map(_short_name, reversed(names)), strict=True):
-        if name.startswith(_NEEDS_STRIDES) or (node in found and name not in _FORGETS_STRIDES):
+    for node, name in zip(reversed(nodes), map(short_name, reversed(names)), strict=True):
+        if name.startswith(READING_STRIDES) or (node in found and name not in _FORGETS_STRIDES):
             found.update(node.all_input_nodes)
     return found

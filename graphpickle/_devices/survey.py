@@ -1,36 +1,31 @@
 """Which devices a payload uses, and which of them a single `device=` moves."""
 
 import collections
-import re
 
 from graphpickle._devices import arguments, autocast
-from graphpickle._devices.calls import Call, Named, operator_behind, overloads_behind
-from graphpickle._devices.moves import UNNUMBERED, Moves
-from graphpickle._devices.presence import kind_of
-from graphpickle._devices.rules.table import ANY_ACCELERATOR, built_in_rule
-from graphpickle._devices.torch_private.device_operators import runs_on
+from graphpickle._devices.backends import ANY_ACCELERATOR, BACKENDS, is_accelerator, kind_of
+from graphpickle._devices.calls import Invocation, Named, operator_behind, overloads_behind, short_name
+from graphpickle._devices.moves import Moves
+from graphpickle._devices.rules.table import built_in_rule
+from graphpickle._devices.torch_private.names import OF_ANY_ACCELERATOR, WIDENING_SOFTMAXES
+from graphpickle._devices.torch_private.operators import runs_on
 from graphpickle._format.tables import Tables
-
-# By stable name: what belongs to one backend, whichever kernels this build of torch has.
-_HOMES = {
-    "cpu": r"torch\.ops\.(_?quantized|mkl|mkldnn|mkldnn_prepacked|onednn|prepacked|sparse)\..*"
-    r"|torch\.(ops\.aten\.|_C\._nn\.|Tensor\.)?(\w*(mkldnn|nnpack|fbgemm|_for_cpu|_dyn_quant)|quantized_[lgr])[\w.]*",
-    "cuda": r"torch\.cuda\..*|torch\.(ops\.aten\.)?_?(cudnn_(?!is_acceptable)|miopen_|cslt_)[\w.]*",
-    "npu": r"(torch\.npu|torch_npu|torch\.ops\.npu)\..*",
-    "xpu": r"torch\.xpu\..*",
-    "mps": r"torch\.mps\..*|torch\.(ops\.aten\.)?(_?mps_|\w*_for_mps)[\w.]*",
-    ANY_ACCELERATOR: r"torch\.ops\.(streams\.|higher_order\.(triton_kernel_|graphsafe_run_)|aten\.record_stream).*"
-    r"|torch\.(Tensor\.record_stream|Stream|Event|accelerator\..*|_dynamo\.variables\.streams\..*)",
-}
-_HOME = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _HOMES.items()))
 
 
 def home_of(name: str) -> str | None:
-    """The one type of device on which this function works, or ANY_ACCELERATOR."""
-    if match := _HOME.fullmatch(name):
-        return match.lastgroup
-    rule = built_in_rule(name) if operator_behind(name) else None
-    return rule and rule.source
+    """The one type of device on which this function works, or ANY_ACCELERATOR, whichever kernels this build has."""
+    operator = operator_behind(name)
+    namespace = (operator or "").partition(".")[0].lstrip("_")
+    is_atens = namespace == "aten" or name.startswith("torch.Tensor.")
+    for backend in BACKENDS.values():
+        if namespace in backend.namespaces or any(name.startswith(f"{module}.") for module in backend.modules):
+            return backend.kind
+        if is_atens and backend.owns_kernel(short_name(name)):
+            return backend.kind
+    if OF_ANY_ACCELERATOR.fullmatch(name):
+        return ANY_ACCELERATOR
+    rule = built_in_rule(name) if operator else None
+    return rule.source if rule else None
 
 
 def _lacks_only_cpu(name: str) -> bool:
@@ -38,12 +33,12 @@ def _lacks_only_cpu(name: str) -> bool:
     return bool(overloads) and all(not runs_on(op, "cpu") and runs_on(op, "cuda") is not False for op in overloads)
 
 
-def _widens_softmax(call: Call) -> bool:
-    is_softmax = (operator_behind(call.name) or "").startswith(("aten._softmax.", "aten._log_softmax."))
+def _widens_softmax(call: Invocation) -> bool:
+    is_softmax = (operator_behind(call.name) or "").startswith(WIDENING_SOFTMAXES)
     return is_softmax and call.argument(2, "half_to_float") is True
 
 
-def functions_in(call: Call) -> list[str]:
+def functions_in(call: Invocation) -> list[str]:
     """The call's own, then those that it is given, as higher-order operators are."""
     return [call.name, *(value.name for value in (*call.args, *call.kwargs.values()) if isinstance(value, Named))]
 
@@ -51,14 +46,14 @@ def functions_in(call: Call) -> list[str]:
 class Survey:
     """`tables` has the metadata too, whose fake tensors may be all that tells where a graph ran."""
 
-    def __init__(self, tables: Tables, calls: list[Call]) -> None:
+    def __init__(self, tables: Tables, calls: list[Invocation]) -> None:
         self._bytes: collections.Counter[str] = collections.Counter()
         for index, count in collections.Counter(tables.storages).items():
             kind = tables.storage_kinds[index]
             self._bytes[kind.device] += count * max(kind.nbytes, 1)
         entries = {entry[1] for entry in tables.values if entry[0] == "device"}
-        accelerators = sorted({kind_of(device) for device in (*self._bytes, *entries)} - set(UNNUMBERED))
-        self.accelerator = accelerators[0] if accelerators else "cuda"
+        # The type of device that a bare index stood for.
+        self.accelerator = min(_accelerators({*self._bytes, *entries}), default="cuda")
 
         self._named = entries.union(*(arguments.named_devices(call, self.accelerator) for call in calls))
         names = {name for call in calls for name in functions_in(call)}
@@ -81,10 +76,14 @@ class Survey:
 
     def _main_kinds(self) -> set[str]:
         """Every accelerator moves. The host moves only if the graph's tensors lived there."""
-        accelerators = set(map(kind_of, (*self._bytes, *self._named))) - set(UNNUMBERED)
+        accelerators = _accelerators({*self._bytes, *self._named})
         holders: collections.Counter[str] = collections.Counter()
         for device, nbytes in self._bytes.items():
             holders[kind_of(device)] += nbytes
         if accelerators & holders.keys() or (accelerators and not holders):
             return accelerators
-        return accelerators | {holders.most_common(1)[0][0] if holders else "cpu"}
+        return accelerators | {max(holders, key=holders.__getitem__, default="cpu")}
+
+
+def _accelerators(devices: set[str]) -> set[str]:
+    return {kind_of(device) for device in devices if is_accelerator(device)}

@@ -1,66 +1,113 @@
 """What rules are written with. A rule runs on FX proxies, so each operator that it calls becomes a node."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import fx
+from torch.fx.node import Argument, Target
 
-from graphpickle._devices.examples import Example
-from graphpickle._torch.operators import find_operator
+from graphpickle._devices.examples import Example, Recorded
+from graphpickle._devices.torch_private.operators import converted
 
 aten = torch.ops.aten
-Value = Any  # a proxy of a tensor or of a size, or a constant
+Value = fx.Proxy  # a tensor of the graph
+Size = int  # a number, or a proxy that takes part in arithmetic as the number would
 
 
-class Builder(fx.proxy.GraphAppendingTracer):
-    """Records the nodes that one rule adds."""
-
-    def __init__(self, graph: fx.Graph, examples: dict[fx.Node, Any], destination: str) -> None:
-        super().__init__(graph)
-        self.examples, self.destination = examples, destination
-        self.made: list[fx.Node] = []
-
-    def create_node(
-        self, kind: str, target: Any, args: Any, kwargs: Any, name: Any = None, type_expr: Any = None
-    ) -> Any:
-        self.made.append(self.graph.create_node(kind, target, args, kwargs, name, type_expr))
-        return self.made[-1]
-
-
-class LaidOut(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class LaidOut:
     """A result, and how the original operator lays it out. That serves where no strides were saved."""
 
     value: Value
     like: Value | tuple[int, ...]  # a tensor of the same shape, or the dimensions, outermost in memory first
 
 
-class StandIn(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class StandIn:
     """Zeros, for a result that only the original backend's own kernels would read. A saved shape and dtype win."""
 
     near: Value  # a tensor on the right device
-    shape: Sequence[Value] = (0,)
+    shape: Sequence[Size] = (0,)
     dtype: torch.dtype | None = None
 
-    def made(self, example: Any = None) -> Value:
+    def made(self, example: Recorded = None) -> Value:
         if isinstance(example, Example) and min(example.shape, default=0) >= 0:
             return aten.new_zeros.default(self.near, list(example.shape), dtype=getattr(torch, example.dtype))
         return aten.new_zeros.default(self.near, list(self.shape), dtype=self.dtype)
 
 
-def private(name: str) -> Any:
-    """An ATen operator that has no public name."""
-    return find_operator(f"aten.{name}" if "." in name else f"aten.{name}.default")
+Result = Value | LaidOut | StandIn | Size | None | Sequence["Result"]
+Translate = Callable[..., Result]
+Arguments = Mapping[str, object]  # by name, as the tables have them: a tensor is just something other than None
+Objection = Callable[[Arguments, Arguments], str | None]
+F = TypeVar("F", bound=Translate)
 
 
-def saved(tensor: Value) -> Example | None:
+class DeviceRule(NamedTuple):
+    translate: Translate
+    source: str | None  # the types of device that it applies between; None for any
+    target: str | None = None
+    # From the positional and the keyword-only arguments: why this call has no faithful translation.
+    objection: Objection | None = None
+    knows_schema: bool = False  # it fills in the defaults itself, so the operator need not be registered
+
+
+class RuleSet:
+    """The built-in rules of one module, for the operators of one namespace below torch.ops."""
+
+    def __init__(self, namespace: str = "aten", *, knows_schemas: bool = False) -> None:
+        self._namespace, self._knows_schemas = namespace, knows_schemas
+        self.by_overload: dict[str, DeviceRule] = {}
+
+    def add(self, source: str | None, *names: str, objection: Objection | None = None) -> Callable[[F], F]:
+        """An operator's name alone stands for its default overload."""
+
+        def register(translate: F) -> F:
+            rule = DeviceRule(translate, source, objection=objection, knows_schema=self._knows_schemas)
+            for name in names:
+                overload = name if "." in name else f"{name}.default"
+                self.by_overload[f"{self._namespace}.{overload}"] = rule
+            return translate
+
+        return register
+
+
+class Builder(fx.proxy.GraphAppendingTracer):
+    """Records the nodes that a rule adds in the place of `node`. `destination` is the new type of device."""
+
+    def __init__(self, node: fx.Node, examples: Mapping[fx.Node, Recorded], destination: str) -> None:
+        super().__init__(node.graph)
+        self.examples, self.destination = examples, destination
+        self.saved_results = examples.get(node)
+        self.made: list[fx.Node] = []
+
+    def create_node(
+        self,
+        kind: str,
+        target: Target,
+        args: tuple[Argument, ...],
+        kwargs: dict[str, Argument],
+        name: str | None = None,
+        type_expr: object = None,
+    ) -> fx.Node:
+        self.made.append(self.graph.create_node(kind, target, args, kwargs, name, type_expr))
+        return self.made[-1]
+
+
+def builder_of(tensor: Value) -> Builder:
+    assert isinstance(tensor.tracer, Builder)
+    return tensor.tracer
+
+
+def saved(tensor: Value | None) -> Example | None:
     """What the payload recorded of an argument of the rule."""
-    builder = getattr(tensor, "tracer", None)
-    example = builder.examples.get(tensor.node) if isinstance(builder, Builder) else None
+    example = builder_of(tensor).examples.get(tensor.node) if isinstance(tensor, fx.Proxy) else None
     return example if isinstance(example, Example) else None
 
 
-def size(tensor: Value, dim: int) -> Value:
+def size(tensor: Value, dim: int) -> Size:
     """A number where the saved size is one. Otherwise it is asked of the tensor when the graph runs."""
     example = saved(tensor)
     return example.shape[dim] if example and example.shape[dim] >= 0 else aten.sym_size.int(tensor, dim)
@@ -73,7 +120,7 @@ def same_size(a: Value, b: Value, dim: int) -> bool:
 
 
 def cast(tensor: Value, dtype: torch.dtype) -> Value:
-    return private("_to_copy")(tensor, dtype=dtype)
+    return converted(tensor, dtype=dtype)
 
 
 def widened(tensor: Value) -> Value:
@@ -101,7 +148,7 @@ def in_order(tensor: Value, order: Sequence[int]) -> Value:
     return aten.permute.default(dense, sorted(range(len(order)), key=order.__getitem__))
 
 
-def total(*terms: Value) -> Value:
+def total(*terms: Value | None) -> Value:
     """The sum of the terms that are not None."""
     result, *others = [term for term in terms if term is not None]
     for term in others:

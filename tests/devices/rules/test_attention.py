@@ -239,3 +239,40 @@ def test_windows_and_varying_lengths_are_refused(lengths, options):
 
     with pytest.raises(DeviceError, match="varying lengths" if lengths else "window_size_left"):
         moved(by_hand(attend, *tensors()), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capabilities", "hip", "is_fused"),
+    [
+        (torch.bfloat16, [(8, 0), (9, 0)], None, True),
+        (torch.bfloat16, [(8, 0), (7, 5)], None, False),
+        (torch.bfloat16, [], None, False),
+        (torch.float16, [(7, 0)], None, True),
+        (torch.float32, [(9, 4)], "7.0", False),
+    ],
+)
+def test_the_efficient_kernel_is_chosen_only_for_gpus_that_have_it(dtype, capabilities, hip, is_fused, monkeypatch):
+    inputs = tensors(dtype=dtype)[:3]
+    joint = with_gradients(F.scaled_dot_product_attention)
+    gm = make_fx(joint)(*inputs)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        patch.setattr(torch.cuda, "get_device_capability", capabilities.__getitem__)
+        patch.setattr(torch.version, "hip", hip)
+        on_cuda = moved(gm, "cuda")
+    assert sum("efficient" in target for target in targets(on_cuda)) == 2 * is_fused
+    assert_matches(moved(on_cuda, "cpu")(*inputs), joint(*inputs))
+
+
+@pytest.mark.parametrize("length", [32, 5], ids=["nvidia", "rocm"])
+def test_the_log_sum_exp_keeps_the_length_that_it_was_saved_with(length):
+    inputs = tensors()
+    gm = faked_on_cuda(lambda *args: efficient(*args, False, None)[:5], *inputs)
+    (kernel,) = gm.graph.find_nodes(op="call_function", target=aten._scaled_dot_product_efficient_attention.default)
+    result, lse, *seeds = kernel.meta["val"]
+    lse = lse.new_empty(2, 4, length)
+    kernel.meta["val"] = result, lse, *seeds
+    gm.graph.output_node().args[0][1].meta["val"] = lse
+    result, lse, *grads = moved(gm, "cpu")(*inputs)
+    assert lse.shape == (2, 4, length)
+    assert_matches([result, lse[..., :5], *grads], written_out(*inputs, diagonal=None, scale=None)[:5])

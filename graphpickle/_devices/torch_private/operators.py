@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import fx
 from torch._ops import OpOverload, OpOverloadPacket
+
+Overload = OpOverload
+T = TypeVar("T")
 
 _COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 _LAYOUT_PREFIXES = ("", "Sparse", "SparseCsr", "Quantized", "NestedTensor")
 
 
-def overloads(operator: Any) -> list[OpOverload]:
+def overloads(operator: object) -> list[OpOverload]:
     """The overloads that a call of this operator may reach, but for those that write into `out`."""
     if not isinstance(operator, OpOverloadPacket):
         return [operator] if isinstance(operator, OpOverload) else []
@@ -35,24 +39,30 @@ def makes_tensor_from_nothing(operator: OpOverload) -> bool:
     return not takes_tensor and (None, "device") in parameters_of_type(operator, "Device")
 
 
-def bind(operator: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Every argument, with defaults filled in: by position, but for the keyword-only ones. Raises TypeError."""
+def bind(operator: OpOverload, args: Sequence[T], kwargs: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """The positional arguments in their order, and the keyword-only ones, with defaults filled in. Raises TypeError."""
     declared = operator._schema.arguments
     positional = [argument.name for argument in declared if not argument.kwarg_only]
     given = dict(zip(positional, args, strict=False)) | dict(kwargs)
     if "self" in positional and "input" in given and "input" not in positional:  # torch.<name> calls it so
         given["self"] = given.pop("input")
-    values = {argument.name: argument.default_value for argument in declared if argument.has_default_value()} | given
+    values: dict[str, Any] = {arg.name: arg.default_value for arg in declared if arg.has_default_value()}
+    values.update(given)
     if len(given) != len(args) + len(kwargs) or values.keys() != {argument.name for argument in declared}:
         raise TypeError(f"the arguments do not fit {operator}")
-    return [values.pop(name) for name in positional], values
+    return {name: values.pop(name) for name in positional}, values
 
 
 def result_count(operator: OpOverload) -> int:
     return len(operator._schema.returns)
 
 
-def mutates(operator: Any) -> bool:
+def converted(tensor: fx.Proxy, **options: torch.dtype | torch.device) -> fx.Proxy:
+    """Tensor.to, as the operator that lowered graphs use for it."""
+    return torch.ops.aten._to_copy.default(tensor, **options)
+
+
+def mutates(operator: object) -> bool:
     return isinstance(operator, OpOverload) and operator._schema.is_mutable
 
 
@@ -69,15 +79,13 @@ def runs_on(operator: OpOverload, device_type: str) -> bool | None:
             return has(torch._C._dispatch_key_for_device(device_type)) or None
         except RuntimeError:
             return None
-    keys = [prefix + device_type.upper() for prefix in _LAYOUT_PREFIXES] + ["MkldnnCPU"] * (device_type == "cpu")
-    if any(map(has, keys)):
+    keys = [prefix + device_type.upper() for prefix in _LAYOUT_PREFIXES]
+    if any(map(has, keys)) or (device_type == "cpu" and has("MkldnnCPU")):
         return True
     return None if device_type == "cuda" and not torch.backends.cuda.is_built() else False
 
 
 def has_sparse(device_type: str) -> bool:
-    if device_type in ("cpu", "cuda", "meta"):
-        return True
     try:
         key = "Sparse" + torch._C._dispatch_key_for_device(device_type)
         return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_sparse_coo_tensor_with_dims_and_tensors", key)

@@ -1,11 +1,11 @@
 """The fake tensors of new nodes. They are worked out on the CPU, since fake operators of an absent device may fail."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import fx
+from torch.fx.node import Argument
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 from graphpickle._torch import fakes, tensors
@@ -14,13 +14,15 @@ describe_tensor = _extract_tensor_metadata
 _CPU = torch.device("cpu")
 
 
-def fake_result(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def fake_result(
+    function: Callable[..., Argument], args: Sequence[Argument], kwargs: Mapping[str, Argument]
+) -> Argument:
     """What the call returns for these fake tensors, on their device. No guard is added."""
     from torch._dispatch.python import enable_python_dispatcher
 
     given: list[torch.Tensor] = []
 
-    def to_cpu(value: Any) -> Any:
+    def to_cpu(value: Argument) -> Argument:
         if not isinstance(value, torch.Tensor):
             return _CPU if isinstance(value, torch.device) else value
         if not tensors.is_fake(value):
@@ -36,7 +38,9 @@ def fake_result(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     guards = contextlib.nullcontext() if mode.shape_env is None else mode.shape_env.suppress_guards()
     with mode, guards, enable_python_dispatcher(), torch.no_grad():
         result = function(*args, **kwargs)
-    device = torch.device(named or next((tensor.device for tensor in given if tensor.device != _CPU), _CPU))
+    device = next((tensor.device for tensor in given if tensor.device != _CPU), _CPU)
+    if isinstance(named, str | int | torch.device):
+        device = torch.device(named)
     return fx.node.map_aggregate(result, lambda item: _placed(item, device) if isinstance(item, torch.Tensor) else item)
 
 
