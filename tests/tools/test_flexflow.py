@@ -18,7 +18,9 @@ from tests.inputs.flexflow import models
 from tests.inputs.hard_graphs import Holder, triple_output, via_dynamo
 from tests.support.flexflow_reader import evaluate
 
-pytestmark = pytest.mark.filterwarnings("error::graphpickle.errors.GraphPickleWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::graphpickle.errors.GraphPickleWarning", "ignore:FlexFlow cannot build these nodes"
+)
 
 WEIGHTED = (nn.Linear, nn.Conv2d, nn.BatchNorm1d, nn.BatchNorm2d, nn.Embedding)
 
@@ -260,6 +262,22 @@ def test_unfaithful_lines_are_refused_or_warned_of(nearest, reason, model, x):
     assert len(caught) == 1 and operations(text) == nearest
     with pytest.raises((AssertionError, TypeError)):  # The refusal was needed.
         assert_computes(text, gm, images(), called_layers(gm))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(
+    ("op", "model"), [("MEAN", lambda x: x.mean(1)), ("BATCH_NORM", nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))]
+)
+def test_a_line_that_flexflow_cannot_build_is_written_with_a_warning(op, model, strict):
+    with pytest.warns(GraphPickleWarning, match=f"reads {op}, but fails an assertion") as caught:
+        assert op in to_flexflow(trace(model), strict=strict)
+    assert len(caught) == 1
+
+
+def test_one_warning_covers_unfaithful_and_unbuildable_lines():
+    with pytest.warns(GraphPickleWarning, match="no ReLU follows.*reads BATCH_NORM") as caught:
+        to_flexflow(trace(nn.BatchNorm2d(4)), strict=False)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(("name", "model"), IMPOSSIBLE)

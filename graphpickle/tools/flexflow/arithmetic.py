@@ -1,49 +1,63 @@
 """Rules for activations, arithmetic and casts."""
 
 import operator
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
 
-from graphpickle.tools.flexflow.lines import NEEDS_SHAPES, Line, NoLine, Operand, integer, number, operand, spread
-from graphpickle.tools.flexflow.rules import Rule, writes
+from graphpickle.tools.flexflow.lines import (
+    NEEDS_SHAPES,
+    ByAxis,
+    Line,
+    NoLine,
+    TensorOperand,
+    integer,
+    number,
+    operand,
+    spread,
+)
+from graphpickle.tools.flexflow.rules import LineRule, LineRules
 from graphpickle.tools.flexflow.shapes import Shape, broadcast, differ, ranked
+
+RULES = LineRules()
 
 _SWAPPED = "FlexFlow always puts the tensor on the left of the number"
 
+Term = TensorOperand | float
 
-def _unary(op: str, *fields: float) -> Rule:
+
+def _unary(op: str, *fields: float) -> LineRule:
     return lambda input, inplace=False: Line(op, [operand(input)], fields, in_place=bool(inplace))
 
 
-relu = writes("relu")(_unary("RELU"))
-sigmoid = writes("sigmoid", torch.special.expit)(_unary("SIGMOID"))
-tanh = writes("tanh")(_unary("TANH"))
-writes("rsqrt")(_unary("RSQRT"))
-writes("neg", "negative", operator.neg)(_unary("SCALAR_MULTIPLY", -1.0))
-writes("square")(_unary("POW", 2.0))
-writes("sqrt")(_unary("POW", 0.5))
+relu = RULES.add("relu")(_unary("RELU"))
+sigmoid = RULES.add("sigmoid", torch.special.expit)(_unary("SIGMOID"))
+tanh = RULES.add("tanh")(_unary("TANH"))
+RULES.add("rsqrt")(_unary("RSQRT"))
+RULES.add("neg", "negative", operator.neg)(_unary("SCALAR_MULTIPLY", -1.0))
+RULES.add("square")(_unary("POW", 2.0))
+RULES.add("sqrt")(_unary("POW", 0.5))
 
 
-@writes("elu")
-def _scaled_elu(input: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Line:
+@RULES.add("elu")
+def _scaled_elu(input: TensorOperand, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Line:
     return elu(input, alpha).unless((scale, input_scale) != (1, 1), "FlexFlow's ELU has no scale")
 
 
-@writes(F.elu)
-def elu(input: Any, alpha: Any = 1, inplace: Any = False) -> Line:
+@RULES.add(F.elu)
+def elu(input: TensorOperand, alpha: float = 1, inplace: bool = False) -> Line:
     line = Line("ELU", [operand(input)], in_place=bool(inplace))
     return line.unless(number(alpha) != 1, f"FlexFlow's ELU has alpha 1, not {alpha}")
 
 
-@writes("gelu")
-def gelu(input: Any, approximate: Any = "none") -> Line:
+@RULES.add("gelu")
+def gelu(input: TensorOperand, approximate: str = "none") -> Line:
     return Line("GELU", [operand(input)]).unless(approximate != "none", "FlexFlow has no GELU variants")
 
 
-@writes("softmax", torch.special.softmax)
-def softmax(input: Any, dim: Any = None, dtype: Any = None) -> Line:
+@RULES.add("softmax", torch.special.softmax)
+def softmax(input: TensorOperand, dim: int | None = None, dtype: torch.dtype | None = None) -> Line:
     line = Line("SOFTMAX", [operand(input)], dtype=dtype)
     rank = input.shape.rank
     if rank is None:
@@ -52,12 +66,14 @@ def softmax(input: Any, dim: Any = None, dtype: Any = None) -> Line:
     return line.unless(axis not in (-1, rank - 1), f"FlexFlow's softmax takes the last axis, not axis {axis}")
 
 
-@writes(F.softmax)
-def _functional_softmax(input: Any, dim: Any = None, _stacklevel: Any = 3, dtype: Any = None) -> Line:
+@RULES.add(F.softmax)
+def _functional_softmax(
+    input: TensorOperand, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Line:
     return softmax(input, dim, dtype)
 
 
-def _commutative(op: str, a: Any, b: Any, alpha: Any = 1) -> Line:
+def _commutative(op: str, a: Term, b: Term, alpha: float = 1) -> Line:
     if _is_tensor(a) and _is_tensor(b):
         line = Line(op, [operand(a), operand(b)], shape=broadcast(a.shape, b.shape))
         return line.unless(alpha != 1, "FlexFlow's ADD has no alpha")
@@ -66,60 +82,62 @@ def _commutative(op: str, a: Any, b: Any, alpha: Any = 1) -> Line:
     return _with_scalar(f"SCALAR_{op}", b, a).unless(alpha != 1, "FlexFlow's ADD has no alpha")
 
 
-def _ordered(op: str, what: str, a: Any, b: Any) -> Line:
+def _ordered(op: str, what: str, a: Term, b: Term) -> Line:
     if _is_tensor(a) and _is_tensor(b):
         raise NoLine(f"FlexFlow's reader has no {what} of two tensors")
     return _with_scalar(op, a, b) if _is_tensor(a) else _with_scalar(op, b, a).unless(True, _SWAPPED)
 
 
-def _with_scalar(op: str, tensor: Any, scalar: Any) -> Line:
+def _with_scalar(op: str, tensor: Term, scalar: Term) -> Line:
     return Line(op, [operand(tensor)], [float(number(scalar))])
 
 
-def _is_tensor(value: object) -> bool:
-    return isinstance(value, (Operand, torch.Tensor))
+def _is_tensor(value: object) -> TypeGuard[TensorOperand]:
+    """A weight counts too, so that `operand` can refuse it by name."""
+    return isinstance(value, (TensorOperand, torch.Tensor))
 
 
-@writes("add", operator.add, operator.iadd)
-def _add(input: Any, other: Any, alpha: Any = 1) -> Line:
+@RULES.add("add", operator.add, operator.iadd)
+def _add(input: Term, other: Term, alpha: float = 1) -> Line:
     return _commutative("ADD", input, other, alpha)
 
 
-@writes("mul", "multiply", operator.mul, operator.imul)
-def _multiply(input: Any, other: Any) -> Line:
+@RULES.add("mul", "multiply", operator.mul, operator.imul)
+def _multiply(input: Term, other: Term) -> Line:
     return _commutative("MULTIPLY", input, other)
 
 
-@writes("sub", "subtract", operator.sub, operator.isub)
-def _subtract(input: Any, other: Any, alpha: Any = 1) -> Line:
+@RULES.add("sub", "subtract", operator.sub, operator.isub)
+def _subtract(input: Term, other: Term, alpha: float = 1) -> Line:
     return _ordered("SCALAR_SUB", "difference", input, other if _is_tensor(other) else number(other) * number(alpha))
 
 
-@writes("rsub")
-def _subtract_from(input: Any, other: Any, alpha: Any = 1) -> Line:
+@RULES.add("rsub")
+def _subtract_from(input: Term, other: Term, alpha: float = 1) -> Line:
     return _subtract(other, input, alpha)
 
 
-@writes("div", "divide", "true_divide", operator.truediv, operator.itruediv)
-def _divide(input: Any, other: Any, rounding_mode: Any = None) -> Line:
+@RULES.add("div", "divide", "true_divide", operator.truediv, operator.itruediv)
+def _divide(input: Term, other: Term, rounding_mode: str | None = None) -> Line:
     return _ordered("SCALAR_TRUEDIV", "quotient", input, other).unless(rounding_mode, "FlexFlow does not round")
 
 
-@writes("floor_divide", operator.floordiv)
-def _floor_divide(input: Any, other: Any) -> Line:
+@RULES.add("floor_divide", operator.floordiv)
+def _floor_divide(input: TensorOperand, other: TensorOperand) -> Line:
     return _divide(input, other, "floor")
 
 
-@writes("pow", operator.pow, operator.ipow)
-def _power(input: Any, exponent: Any) -> Line:
+@RULES.add("pow", operator.pow, operator.ipow)
+def _power(input: Term, exponent: Term) -> Line:
     return _ordered("POW", "power", input, exponent)
 
 
-@writes("matmul", "bmm", "mm", torch.linalg.matmul, operator.matmul)
-def _matmul(input: Any, other: Any = None, mat2: Any = None) -> Line:
+@RULES.add("matmul", "bmm", "mm", torch.linalg.matmul, operator.matmul)
+def _matmul(input: TensorOperand, other: TensorOperand | None = None, mat2: TensorOperand | None = None) -> Line:
     inputs = [operand(input), operand(other if mat2 is None else mat2)]
     a, b = (side.shape for side in inputs)
-    broadcasts = differ(a.rank, b.rank) or any(map(differ, a.sizes[-3::-1], b.sizes[-3::-1])) or 1 in (a.rank, b.rank)
+    leading_sizes_differ = any(map(differ, reversed(a.sizes[:-2]), reversed(b.sizes[:-2])))
+    broadcasts = differ(a.rank, b.rank) or leading_sizes_differ or 1 in (a.rank, b.rank)
     # FlexFlow itself rejects unequal ranks, so one known rank gives the result's.
     known = a if a.ranked else b
     shape = Shape() if broadcasts else Shape((*known.sizes[:-2], a.size(-2), b.size(-1)), known.ranked)
@@ -127,8 +145,10 @@ def _matmul(input: Any, other: Any = None, mat2: Any = None) -> Line:
     return Line("BATCH_MATMUL", inputs, shape=shape).unless(broadcasts, problem)
 
 
-@writes("mean")
-def _mean(input: Any, dim: Any = None, keepdim: Any = False, dtype: Any = None) -> Line:
+@RULES.add("mean")
+def _mean(
+    input: TensorOperand, dim: ByAxis | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Line:
     shape = operand(input).shape
     axes = [0] if dim is None and shape.rank == 1 else spread([dim])
     if len(axes) != 1 or axes[0] is None:
@@ -144,13 +164,13 @@ def _mean(input: Any, dim: Any = None, keepdim: Any = False, dtype: Any = None) 
 # The reader passes these through. The writer refuses any line whose dtype is not that of its input.
 
 
-@writes("float")
-def _float(input: Any, memory_format: Any = None) -> Line:
+@RULES.add("float")
+def _float(input: TensorOperand, memory_format: object = None) -> Line:
     return Line("FLOAT", [operand(input)], dtype=torch.float32, is_view=True)
 
 
-@writes("to", "type")
-def _to(input: Any, *targets: Any, **options: Any) -> Line:
+@RULES.add("to", "type")
+def _to(input: TensorOperand, *targets: object, **options: object) -> Line:
     given = [*targets, *options.values()]
     dtypes = [value.dtype if _is_tensor(value) else value for value in given]
     dtype = next((value for value in dtypes if isinstance(value, torch.dtype)), operand(input).dtype)
@@ -159,16 +179,16 @@ def _to(input: Any, *targets: Any, **options: Any) -> Line:
     return Line("TO", [operand(input)], [dtype], dtype=dtype, is_view=True)
 
 
-def _cast(dtype: torch.dtype) -> Rule:
+def _cast(dtype: torch.dtype) -> LineRule:
     return lambda input, memory_format=None: _to(input, dtype)
 
 
 for _name in ("double", "half", "bfloat16", "long", "int", "bool"):
-    writes(_name)(_cast(getattr(torch, _name)))
+    RULES.add(_name)(_cast(getattr(torch, _name)))
 
 
-@writes("type_as")
-def _type_as(input: Any, other: Any) -> Line:
+@RULES.add("type_as")
+def _type_as(input: TensorOperand, other: TensorOperand) -> Line:
     if isinstance(other, torch.Tensor):
         return _to(input, other)
     return Line("TYPE_AS", [operand(input), operand(other)], dtype=other.dtype, is_view=True)

@@ -1,6 +1,6 @@
 """Rules for layers. A module is written by the rule of its function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,22 @@ import torch.nn.functional as F
 from torch import nn
 
 from graphpickle.tools.flexflow import arithmetic, layout
-from graphpickle.tools.flexflow.lines import NEEDS_SHAPES, Line, NoLine, integer, number, operand, spread
-from graphpickle.tools.flexflow.lines import weight as owned
-from graphpickle.tools.flexflow.rules import writes
-from graphpickle.tools.flexflow.shapes import Size, Unknown, differ, ranked
+from graphpickle.tools.flexflow.lines import (
+    NEEDS_SHAPES,
+    ByAxis,
+    Line,
+    NoLine,
+    TensorOperand,
+    integer,
+    number,
+    operand,
+    owned,
+    spread,
+)
+from graphpickle.tools.flexflow.rules import LineRules
+from graphpickle.tools.flexflow.shapes import Size, Unknown, differ, divided_up, ranked
+
+RULES = LineRules()
 
 NO_ACTIVATION, MAX_POOL, AVERAGE_POOL = 10, 30, 31
 _NOT_IMAGES = "FlexFlow takes a batch of images here, of rank 4"
@@ -19,17 +31,17 @@ _NOT_IMAGES = "FlexFlow takes a batch of images here, of rank 4"
 Pair = tuple[int, int]
 
 
-def _pair(value: Any) -> Pair:
+def _pair(value: object) -> Pair:
     values = spread([value])
     return integer(values[0]), integer(values[-1])
 
 
-def _all_owned(*weights: Any) -> list[torch.Tensor | None]:
+def _all_owned(*weights: torch.Tensor | None) -> list[torch.Tensor | None]:
     return [None if each is None else owned(each) for each in weights]
 
 
-@writes("linear")
-def _linear(input: Any, weight: Any, bias: Any = None) -> Line:
+@RULES.add("linear")
+def _linear(input: TensorOperand, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Line:
     if owned(weight).dim() != 2:
         raise NoLine("FlexFlow's LINEAR has a weight of rank 2")
     features = int(weight.shape[0])
@@ -38,13 +50,22 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Line:
     return Line("LINEAR", [input], fields, shape, weights=_all_owned(weight, bias))
 
 
-@writes("conv2d")
+@RULES.add("conv2d")
 def _conv2d(
-    input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
+    input: TensorOperand,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: ByAxis = 1,
+    padding: ByAxis | str = 0,
+    dilation: ByAxis = 1,
+    groups: int = 1,
 ) -> Line:
     channels, kernel = int(owned(weight).shape[0]), _pair([int(size) for size in weight.shape[2:]])
     reach = [step * (size - 1) for step, size in zip(_pair(dilation), kernel, strict=True)]
-    pads = _pair([length // 2 for length in reach] if padding == "same" else 0 if padding == "valid" else padding)
+    if padding == "same":
+        pads = _pair([length // 2 for length in reach])
+    else:
+        pads = _pair(0 if padding == "valid" else padding)
     fields = [channels, *kernel, *_pair(stride), *pads, NO_ACTIVATION, integer(groups), int(bias is not None)]
     shape = operand(input).shape
     image = map(_slid, (shape.size(-2), shape.size(-1)), [length + 1 for length in reach], _pair(stride), pads)
@@ -60,7 +81,14 @@ def _slid(size: Size, kernel: int, stride: int, pad: int) -> Size:
     return (size + 2 * pad - kernel) // stride + 1 if isinstance(size, int) else Unknown()
 
 
-def _pool(kind: int, input: Any, kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any = False) -> Line:
+def _pool(
+    kind: int,
+    input: TensorOperand,
+    kernel_size: ByAxis,
+    stride: ByAxis | None,
+    padding: ByAxis,
+    ceil_mode: bool = False,
+) -> Line:
     shape, kernel, pads = operand(input).shape, _pair(kernel_size), _pair(padding)
     strides = _pair(stride or kernel_size)
     sizes = shape.size(-2), shape.size(-1)
@@ -77,21 +105,21 @@ def _pool(kind: int, input: Any, kernel_size: Any, stride: Any, padding: Any, ce
     return line
 
 
-def _ceil_adds_window(size: Any, kernel: int, stride: int, pad: int) -> bool:
+def _ceil_adds_window(size: Size, kernel: int, stride: int, pad: int) -> bool:
     # Torch leaves out a last window that would start in the padding.
-    whole, left_over = divmod(size + 2 * pad - kernel, stride)
-    return left_over != 0 and (whole + 1) * stride < size + pad
+    whole, left_over = divmod(integer(size) + 2 * pad - kernel, stride)
+    return left_over != 0 and (whole + 1) * stride < integer(size) + pad
 
 
-@writes("max_pool2d")
+@RULES.add("max_pool2d")
 def _max_pool(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: Any = False,
-    return_indices: Any = False,
+    input: TensorOperand,
+    kernel_size: ByAxis,
+    stride: ByAxis | None = None,
+    padding: ByAxis = 0,
+    dilation: ByAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Line:
     if return_indices:
         raise NoLine("FlexFlow's pooling returns no indices")
@@ -99,15 +127,15 @@ def _max_pool(
     return line.unless(_pair(dilation) != (1, 1), f"FlexFlow has no dilation, and this has {dilation}")
 
 
-@writes("avg_pool2d")
+@RULES.add("avg_pool2d")
 def _average_pool(
-    input: Any,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: Any = False,
-    count_include_pad: Any = True,
-    divisor_override: Any = None,
+    input: TensorOperand,
+    kernel_size: ByAxis,
+    stride: ByAxis | None = None,
+    padding: ByAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Line:
     counts_padding = count_include_pad and _pair(padding) != (0, 0)
     return (
@@ -117,14 +145,14 @@ def _average_pool(
     )
 
 
-def _adaptive_pool(kind: int, input: Any, output_size: Any) -> Line:
+def _adaptive_pool(kind: int, input: TensorOperand, output_size: int | Sequence[int | None] | None) -> Line:
     shape, wanted = operand(input).shape, spread([output_size])
     sizes = shape.size(-2), shape.size(-1)
     outputs = [
         size if want is None else integer(want) for size, want in zip(sizes, (wanted[0], wanted[-1]), strict=True)
     ]
     if all(isinstance(size, int) for size in sizes):
-        windows = list(map(_adaptive_windows, sizes, outputs))
+        windows = [_adaptive_windows(integer(size), integer(count)) for size, count in zip(sizes, outputs, strict=True)]
         longest = max(windows, key=len)
         kernel, stride = len(longest[0]), max(longest[1].start, 1) if len(longest) > 1 else 1
         regular = [[range(at, at + kernel) for at in range(0, integer(size) - kernel + 1, stride)] for size in sizes]
@@ -137,33 +165,35 @@ def _adaptive_pool(kind: int, input: Any, output_size: Any) -> Line:
     return line
 
 
-def _adaptive_windows(size: Any, count: Any) -> list[range]:
-    return [range(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+def _adaptive_windows(size: int, count: int) -> list[range]:
+    return [range(index * size // count, divided_up((index + 1) * size, count)) for index in range(count)]
 
 
-@writes("adaptive_avg_pool2d")
-def _adaptive_average_pool(input: Any, output_size: Any) -> Line:
+@RULES.add("adaptive_avg_pool2d")
+def _adaptive_average_pool(input: TensorOperand, output_size: int | Sequence[int | None] | None) -> Line:
     return _adaptive_pool(AVERAGE_POOL, input, output_size)
 
 
-@writes(F.adaptive_max_pool2d)  # The ATen operator of that name also returns indices.
-def _adaptive_max_pool(input: Any, output_size: Any, return_indices: Any = False) -> Line:
+@RULES.add(F.adaptive_max_pool2d)  # The ATen operator of that name also returns indices.
+def _adaptive_max_pool(
+    input: TensorOperand, output_size: int | Sequence[int | None] | None, return_indices: bool = False
+) -> Line:
     if return_indices:
         raise NoLine("FlexFlow's pooling returns no indices")
     return _adaptive_pool(MAX_POOL, input, output_size)
 
 
-@writes("batch_norm")
+@RULES.add("batch_norm")
 def _batch_norm(
-    input: Any,
-    weight: Any,
-    bias: Any,
-    running_mean: Any,
-    running_var: Any,
-    training: Any,
-    momentum: Any,
-    eps: Any,
-    cudnn_enabled: Any = True,
+    input: TensorOperand,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    training: bool,
+    momentum: float | None,
+    eps: float,
+    cudnn_enabled: bool = True,
 ) -> Line:
     return (
         Line("BATCH_NORM", [operand(input)], weights=_all_owned(weight, bias, running_mean, running_var))
@@ -175,43 +205,47 @@ def _batch_norm(
     )
 
 
-@writes(F.batch_norm)
+@RULES.add(F.batch_norm)
 def _functional_batch_norm(
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: Any = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
+    input: TensorOperand,
+    running_mean: torch.Tensor | None,
+    running_var: torch.Tensor | None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
 ) -> Line:
     return _batch_norm(input, weight, bias, running_mean, running_var, training, momentum, eps)
 
 
-@writes("layer_norm")
-def _layer_norm(input: Any, *arguments: Any, **options: Any) -> Line:
+@RULES.add("layer_norm")
+def _layer_norm(input: TensorOperand, *arguments: object, **options: object) -> Line:
     return Line("LAYER_NORM", [operand(input)]).unless(True, "FlexFlow's reader ignores a layer norm")
 
 
-@writes("embedding")
+@RULES.add("embedding")
 def _embedding(
-    weight: Any, indices: Any, padding_idx: Any = -1, scale_grad_by_freq: Any = False, sparse: Any = False
+    weight: torch.Tensor,
+    indices: TensorOperand,
+    padding_idx: int | None = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Line:
     return _functional_embedding(
         indices, weight, None if padding_idx == -1 else padding_idx, scale_grad_by_freq=scale_grad_by_freq
     )
 
 
-@writes(F.embedding)
+@RULES.add(F.embedding)
 def _functional_embedding(
-    input: Any,
-    weight: Any,
-    padding_idx: Any = None,
-    max_norm: Any = None,
-    norm_type: Any = 2.0,
-    scale_grad_by_freq: Any = False,
-    sparse: Any = False,
+    input: TensorOperand,
+    weight: torch.Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Line:
     rows, width = map(int, owned(weight).shape)
     return (
@@ -221,30 +255,31 @@ def _functional_embedding(
     )
 
 
-@writes("dropout")
-def _dropout(input: Any, p: Any, train: Any) -> Line:
+@RULES.add("dropout")
+def _dropout(input: TensorOperand, p: float, train: bool) -> Line:
     return _functional_dropout(input, p, train)
 
 
-@writes(F.dropout)
-def _functional_dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Line:
+@RULES.add(F.dropout)
+def _functional_dropout(input: TensorOperand, p: float = 0.5, training: bool = True, inplace: bool = False) -> Line:
     if not training:
         return layout.identity(input)
     return Line("DROPOUT", [operand(input)], [float(number(p))], in_place=bool(inplace))
 
 
-def _conv2d_module(conv: Any, x: Any) -> Line:
+def _conv2d_module(conv: nn.Conv2d, x: TensorOperand) -> Line:
     line = _conv2d(x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
-    padded = any(line.fields[5:7])
+    _channels, _height, _width, _stride_y, _stride_x, pad_y, pad_x, *_ = line.fields
+    padded = pad_y or pad_x
     return line.unless(padded and conv.padding_mode != "zeros", f"FlexFlow pads with zeros, not {conv.padding_mode!r}")
 
 
-def _batch_norm_module(m: Any, x: Any) -> Line:
+def _batch_norm_module(m: nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d, x: TensorOperand) -> Line:
     return _batch_norm(x, m.weight, m.bias, m.running_mean, m.running_var, m.training, m.momentum, m.eps)
 
 
 # By exact class: a subclass may compute anything.
-MODULES: dict[type, Callable[[Any, Any], Line]] = {
+MODULES: dict[type, Callable[[Any, TensorOperand], Line]] = {
     nn.Linear: lambda m, x: _linear(x, m.weight, m.bias),
     nn.Conv2d: _conv2d_module,
     nn.MaxPool2d: lambda m, x: _max_pool(

@@ -10,13 +10,15 @@ from graphpickle.tools.flexflow.shapes import Shape, Unknown
 
 NEEDS_SHAPES = "the graph records no fixed shapes"
 
+ByAxis = int | Sequence[int]  # one number for all axes, or one for each
+
 
 class NoLine(Exception):
     """No line of FlexFlow comes near this node."""
 
 
 @dataclass(frozen=True)
-class Operand:
+class TensorOperand:
     """A tensor that an earlier line computes. For a split, `parts` says how many there are of that shape."""
 
     name: str
@@ -28,7 +30,7 @@ class Operand:
 @dataclass
 class Line:
     op: str
-    inputs: Sequence[Operand] = ()
+    inputs: Sequence[TensorOperand] = ()
     fields: Sequence[object] = ()
     shape: Shape | None = None  # Of the result; that of the first input if None.
     dtype: torch.dtype | None = None  # Likewise.
@@ -45,37 +47,37 @@ class Line:
         return self
 
 
-def operand(value: object) -> Operand:
+def operand(value: object) -> TensorOperand:
     if isinstance(value, torch.Tensor):
         raise NoLine("FlexFlow has no free parameters or constant tensors; pass the tensor as an input")
-    if not isinstance(value, Operand):
+    if not isinstance(value, TensorOperand):
         raise NoLine(f"FlexFlow takes a tensor here, not a {type(value).__name__}")
     if value.parts:
         raise NoLine("FlexFlow takes the parts of a split one at a time; index them")
     return value
 
 
-def weight(value: object) -> torch.Tensor:
+def owned(value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise NoLine("FlexFlow's layers own their weights, but this one is an input or is computed")
     return value
 
 
-def number(value: Any, kinds: type | tuple[type, ...] = (int, float)) -> Any:
+def number(value: object, kinds: tuple[type[float], ...] = (int, float)) -> float:
     """A field must be a literal."""
     if isinstance(value, (Unknown, Shape)):
         raise NoLine(f"it depends on the sizes of a tensor, and {NEEDS_SHAPES}")
     if not isinstance(value, kinds):
-        given = "tensor" if isinstance(value, (Operand, torch.Tensor)) else type(value).__name__
+        given = "tensor" if isinstance(value, (TensorOperand, torch.Tensor)) else type(value).__name__
         raise NoLine(f"FlexFlow takes a literal number where this has a {given}")
     return value
 
 
-def integer(value: Any) -> int:
-    return int(number(value, int))
+def integer(value: object) -> int:
+    return int(number(value, (int,)))
 
 
-def spread(values: Sequence[Any], keyword: Any = None) -> tuple[Any, ...]:
+def spread(values: Sequence[object], keyword: object = None) -> tuple[Any, ...]:
     """The same for `f(1, 2)`, `f((1, 2))` and `f(keyword=(1, 2))`."""
     values = values if keyword is None else (keyword,)
     return tuple(values[0] if len(values) == 1 and isinstance(values[0], (list, tuple)) else values)

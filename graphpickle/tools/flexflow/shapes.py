@@ -64,13 +64,17 @@ def broadcast(a: Shape, b: Shape) -> Shape:
 
 
 def _padded(size: Size | None, shape: Shape) -> Size:
-    return size if size is not None else 1 if shape.ranked else Unknown()
+    if size is not None:
+        return size
+    return 1 if shape.ranked else Unknown()
 
 
 def _broadcast_size(a: Size, b: Size) -> Size:
     candidates = {a, b} - {1} or {1}
     known = [size for size in candidates if isinstance(size, int)]
-    return known[0] if known else candidates.pop() if len(candidates) == 1 else Unknown()
+    if known:
+        return known[0]
+    return candidates.pop() if len(candidates) == 1 else Unknown()
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -83,6 +87,10 @@ def product(sizes: Iterable[Size]) -> Size:
     if not unknown:
         return known
     return unknown[0] if known == 1 and len(unknown) == 1 else Unknown()
+
+
+def divided_up(size: int, divisor: int) -> int:
+    return -(-size // divisor)
 
 
 def differ(a: Size | None, b: Size | None) -> bool:

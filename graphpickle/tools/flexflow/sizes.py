@@ -2,11 +2,13 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.node import Target
 
-from graphpickle.tools.flexflow.lines import Line, Operand
+from graphpickle.tools.flexflow.lines import Line, TensorOperand
 from graphpickle.tools.flexflow.shapes import Measured, Shape, Unknown, product
 
 _ARITHMETIC = (
@@ -18,20 +20,26 @@ _ARITHMETIC = (
 class Worked(NamedTuple):
     """A value, and the steps by which the reader gets it from the node's first argument, if there are any."""
 
-    value: Any
+    value: object
     steps: tuple[Line, ...] = ()
 
 
-def work_out(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Worked | None:
+def work_out(target: Target, args: tuple[Any, ...], kwargs: Mapping[str, object]) -> Worked | None:
     """None if the node gives a tensor."""
     first, *rest = (*args, *kwargs.values()) or (None,)
     if isinstance(first, torch.Tensor):
-        first = Operand("", Shape(tuple(map(int, first.shape)), True), first.dtype)
-    if isinstance(first, Operand):
-        return None if first.parts else _query(first, *(rest if target is getattr else (target, *rest)))
+        first = TensorOperand("", Shape(tuple(map(int, first.shape)), True), first.dtype)
+    if isinstance(first, TensorOperand):
+        if first.parts:
+            return None
+        return _query(first, *rest) if target is getattr else _query(first, target, *rest)
     if target is operator.getitem and isinstance(first, (tuple, Shape)):
         return _pick(first, *rest)
-    if target in _ARITHMETIC and all(isinstance(value, (int, float, Unknown, tuple, Shape)) for value in args):
+    if (
+        callable(target)
+        and target in _ARITHMETIC
+        and all(isinstance(value, (int, float, Unknown, tuple, Shape)) for value in args)
+    ):
         if any(isinstance(value, Shape) for value in args):
             return Worked(Shape())
         known = not any(isinstance(value, Unknown) for value in args)
@@ -41,7 +49,7 @@ def work_out(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Work
     return None
 
 
-def _query(tensor: Operand, query: Any, axis: Any = None, *_: Any) -> Worked | None:
+def _query(tensor: TensorOperand, query: object, axis: object = None, *_: object) -> Worked | None:
     shape = tensor.shape
     if query in ("shape", "size", torch.ops.aten.sym_size.int):
         read = Line("GETATTR", fields=["shape"])
@@ -58,9 +66,10 @@ def _query(tensor: Operand, query: Any, axis: Any = None, *_: Any) -> Worked | N
     return None
 
 
-def _pick(sizes: tuple[Any, ...] | Shape, index: Any) -> Worked:
+def _pick(sizes: tuple[object, ...] | Shape, index: object) -> Worked:
     if isinstance(index, int):
         size = sizes.size(index) if isinstance(sizes, Shape) else sizes[index]
         return Worked(Measured(size) if type(size) is int else size, (Line("GETITEM", fields=[index]),))
-    literal = isinstance(index, slice) and not any(isinstance(bound, Unknown) for bound in (index.start, index.stop))
-    return Worked(sizes[index] if literal and isinstance(sizes, tuple) else Shape())
+    if isinstance(sizes, tuple) and isinstance(index, slice) and Unknown not in map(type, (index.start, index.stop)):
+        return Worked(sizes[index])
+    return Worked(Shape())

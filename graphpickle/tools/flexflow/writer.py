@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from torch import fx
 from torch.export import ExportedProgram
 
-from graphpickle.errors import ConversionError, GraphPickleWarning, UsageError
-from graphpickle.tools.flexflow.lines import NEEDS_SHAPES
-from graphpickle.tools.flexflow.translation import Translation
+from graphpickle.errors import Argument, ConversionError, GraphPickleWarning, Phrase, UsageError
+from graphpickle.tools.flexflow.lines import NEEDS_SHAPES, Line
+from graphpickle.tools.flexflow.transcript import Transcript
 
 _RECORD_SHAPES = "To record fixed shapes, run torch.fx.passes.shape_prop.ShapeProp(gm).propagate(*inputs) first."
+# FlexFlow's reader accepts these, but create_operator_from_layer has no case for them and fails an assertion.
+_NEVER_BUILT = ("BATCH_NORM", "MEAN")
 
 
 def to_flexflow(gm: fx.GraphModule | ExportedProgram, *, strict: bool = True) -> str:
@@ -18,39 +20,56 @@ def to_flexflow(gm: fx.GraphModule | ExportedProgram, *, strict: bool = True) ->
 
     Raises ConversionError, listing the nodes, where FlexFlow would compute something else. With `strict=False`,
     such a node gets the nearest line and one warning lists them; only a node with no near line is still refused.
+    It also warns of BATCH_NORM and MEAN lines, which FlexFlow reads but cannot build.
     """
     module = gm.module() if isinstance(gm, ExportedProgram) else gm
     if not isinstance(module, fx.GraphModule):
         raise UsageError(
-            f"to_flexflow takes a GraphModule or ExportedProgram, not a {type(gm).__name__}. "
-            "Capture a model first, with torch.fx.symbolic_trace."
+            f"to_flexflow takes a GraphModule or ExportedProgram, not a {type(gm).__name__}",
+            remedy="Capture a model first, with torch.fx.symbolic_trace.",
         )
-    translation = Translation(module)
-    if translation.impossible:
-        refused = translation.impossible | (translation.inexact if strict else {})
+    transcript = Transcript(module)
+    if transcript.impossible:
+        refused = transcript.impossible | (transcript.inexact if strict else {})
         remedy = "Rewrite them with operations that FlexFlow has."
-        raise ConversionError(_report("FlexFlow's text cannot express these nodes", translation, refused, remedy))
-    if translation.inexact:
-        heading = "FlexFlow would compute something else at these nodes"
-        if strict:
-            remedy = "Change these nodes, or pass strict=False to write the nearest lines."
-            raise ConversionError(_report(heading, translation, translation.inexact, remedy))
-        message = _report(heading, translation, translation.inexact, "The nearest lines were written.")
-        warnings.warn(message, GraphPickleWarning, stacklevel=2)
-    return "".join(
-        "; ".join([name, _names(each.name for each in line.inputs), _names(translation.users[name]), line.op])
-        + "".join(f"; {field}" for field in line.fields)
-        + "\n"
-        for name, line in translation.lines.items()
-    )
+        raise _error("FlexFlow's text cannot express these nodes", transcript, refused, remedy)
+    if transcript.inexact and strict:
+        remedy = Phrase("Change these nodes, or pass ", Argument("strict", False), " to write the nearest lines.")
+        raise _error("FlexFlow would compute something else at these nodes", transcript, transcript.inexact, remedy)
+    if warning := _warning(transcript):
+        warnings.warn(warning, GraphPickleWarning, stacklevel=2)
+    return "".join(_text(name, line, transcript.users[name]) for name, line in transcript.lines.items())
+
+
+def _text(name: str, line: Line, users: list[str]) -> str:
+    inputs = _names(source.name for source in line.inputs)
+    return "; ".join([name, inputs, _names(users), line.op, *map(str, line.fields)]) + "\n"
 
 
 def _names(names: Iterable[str]) -> str:
     return "".join(f"{name}," for name in names)
 
 
-def _report(heading: str, translation: Translation, problems: dict[fx.Node, str], remedy: str) -> str:
-    nodes = [node for node in translation.gm.graph.nodes if node in problems]
-    listed = [f"  {translation.describe(node)}: {problems[node]}" for node in nodes]
-    needs_shapes = any(NEEDS_SHAPES in problem for problem in problems.values())
-    return "\n".join([f"{heading}:", *listed, f"{_RECORD_SHAPES} {remedy}" if needs_shapes else remedy])
+def _warning(transcript: Transcript) -> str | None:
+    problems = dict(transcript.inexact)
+    for node in transcript.gm.graph.nodes:
+        line = transcript.lines.get(node.name)
+        if line is not None and line.op in _NEVER_BUILT:
+            problem = f"FlexFlow reads {line.op}, but fails an assertion when it builds the model"
+            problems[node] = f"{problems[node]}; {problem}" if node in problems else problem
+    if transcript.inexact:
+        heading, remedy = "FlexFlow would compute something else at these nodes", "The nearest lines were written."
+    else:
+        heading, remedy = (
+            "FlexFlow cannot build these nodes",
+            "Their lines were written. Replace them to run the model.",
+        )
+    return str(_error(heading, transcript, problems, remedy)) if problems else None
+
+
+def _error(heading: str, transcript: Transcript, problems: dict[fx.Node, str], remedy: str) -> ConversionError:
+    nodes = [node for node in transcript.gm.graph.nodes if node in problems]
+    if any(NEEDS_SHAPES in problem for problem in problems.values()):
+        remedy = Phrase(_RECORD_SHAPES, " ", remedy)
+    details = [f"{transcript.describe(node)}: {problems[node]}" for node in nodes]
+    return ConversionError(f"{heading}:", details=details, remedy=remedy)

@@ -81,10 +81,10 @@ class _File:
         if len(self._problems) > len(shown):
             shown.append(f"and {len(self._problems) - len(shown)} more")
         raise ConversionError(
-            "cannot write the module as Python source:\n"
-            + "".join(f"  {problem}\n" for problem in shown)
-            + "Replace these, or define them at the top level of an importable module. "
-            "Capturing with torch.export also traces through layers, hooks and wrapped functions."
+            "cannot write the module as Python source:",
+            details=shown,
+            remedy="Replace these, or define them at the top level of an importable module. "
+            "Capturing with torch.export also traces through layers, hooks and wrapped functions.",
         )
 
 

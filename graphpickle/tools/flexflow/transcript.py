@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,18 +10,18 @@ from torch import fx, nn
 
 from graphpickle._targets.names import stable_name
 from graphpickle.tools.compare.torch_private.tensor_parts import plain_number
-from graphpickle.tools.flexflow import rules, sizes
-from graphpickle.tools.flexflow.layers import MODULES
-from graphpickle.tools.flexflow.lines import Line, NoLine, Operand, operand
+from graphpickle.tools.flexflow import arithmetic, layers, layout, rules, sizes
+from graphpickle.tools.flexflow.lines import Line, NoLine, TensorOperand, operand
 from graphpickle.tools.flexflow.shapes import Shape, Size, Unknown, ranked
 from graphpickle.tools.flexflow.torch_private import has_forward_hooks, is_input_check
 
+_FORMS = rules.forms_of(arithmetic.RULES, layers.RULES, layout.RULES)
 _NAME_BYTES = 127
 _BATCH_NORMS = (torch.nn.functional.batch_norm, torch.batch_norm)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
-class Translation:
+class Transcript:
     """`lines` by name, in order. `impossible` holds the nodes that have none, `inexact` those with the nearest."""
 
     def __init__(self, gm: fx.GraphModule) -> None:
@@ -84,7 +85,7 @@ class Translation:
         return user.target is torch.nn.functional.embedding and user.args[:1] == (indices,)
 
     def _give_outputs(self, node: fx.Node) -> None:
-        results: list[Any] = []
+        results: list[object] = []
         fx.node.map_aggregate(node.args, results.append)
         outputs = [self._output(result) for result in results if isinstance(result, fx.Node)]
         if not outputs:
@@ -95,7 +96,7 @@ class Translation:
             .unless(has_forward_hooks(self.gm), "the module has forward hooks, which FlexFlow would not run")
         )
 
-    def _output(self, node: fx.Node) -> Operand:
+    def _output(self, node: fx.Node) -> TensorOperand:
         """Sizes get lines only when they are returned, since nothing else can use them."""
         if node not in self._size_steps:
             return operand(self._values[node])
@@ -105,20 +106,21 @@ class Translation:
         result = self._output(source)
         for step in steps:
             step.inputs = [result]
-            result = Operand(node.name if step is steps[-1] else f"{node.name}.shape", Shape(), torch.int64)
+            result = TensorOperand(node.name if step is steps[-1] else f"{node.name}.shape", Shape(), torch.int64)
             self.lines[result.name] = step
         return result
 
     def _line_for(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Line:
         if node.op != "call_module":
-            form = rules.form_of(node.target)
+            target = getattr(node.target, "overloadpacket", node.target)
+            form = _FORMS.get(target) if isinstance(target, Hashable) else None
             if form is None:
                 raise NoLine("FlexFlow's reader has no such operation")
             return rules.apply(form, args, kwargs)
         module = self.gm.get_submodule(str(node.target))
-        if type(module) not in MODULES or len(args) + len(kwargs) != 1:
+        if type(module) not in layers.MODULES or len(args) + len(kwargs) != 1:
             raise NoLine("FlexFlow's reader has no such layer")
-        line = MODULES[type(module)](module, *args, *kwargs.values())
+        line = layers.MODULES[type(module)](module, *args, *kwargs.values())
         return line.unless(has_forward_hooks(module), "it has forward hooks, which FlexFlow would not run")
 
     def _add(self, node: fx.Node, line: Line) -> None:
@@ -168,16 +170,16 @@ class Translation:
         return text if text.isprintable() else repr(text)
 
 
-def _recorded(node: fx.Node) -> Any:
+def _recorded(node: fx.Node) -> object:
     return next((node.meta[key] for key in ("val", "example_value", "tensor_meta") if key in node.meta), None)
 
 
-def _result(node: fx.Node, shape: Shape, dtype: torch.dtype, parts: int = 0) -> Operand:
+def _result(node: fx.Node, shape: Shape, dtype: torch.dtype, parts: int = 0) -> TensorOperand:
     """What the graph records of a node's tensor, or else what was inferred."""
     recorded = _recorded(node)
     if hasattr(recorded, "shape") and hasattr(recorded, "dtype"):
         shape, dtype = ranked(*map(_size, recorded.shape)), recorded.dtype
-    return Operand(node.name, shape, dtype, parts)
+    return TensorOperand(node.name, shape, dtype, parts)
 
 
 def _size(size: Any) -> Size:
