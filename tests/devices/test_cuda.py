@@ -1,4 +1,7 @@
-"""Both directions on a real GPU. Each model is lowered on the device that it is saved from."""
+"""Both directions on a real GPU. Each model is lowered on the device that it is saved from.
+
+The sweep rehearses the same bodies with the CPU in the GPU's place.
+"""
 
 import pytest
 import torch
@@ -11,9 +14,19 @@ from benchmarks.workloads import Llama
 from graphpickle import Options
 from tests.devices.graphs import SelfAttention, assert_matches, moved, with_gradients
 from tests.inputs.hard_graphs import via_dynamo
+from tests.support.processes import run_python
 
-pytestmark = pytest.mark.cuda
-both_directions = pytest.mark.parametrize(("source", "target"), [("cpu", "cuda"), ("cuda", "cpu")])
+both_directions = pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        pytest.param("cpu", "cuda", marks=pytest.mark.cuda),
+        pytest.param("cuda", "cpu", marks=pytest.mark.cuda),
+        pytest.param("cpu", "cpu", marks=pytest.mark.sweep),
+    ],
+)
+on_a_gpu = pytest.mark.parametrize(
+    "gpu", [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("cpu", marks=pytest.mark.sweep)]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -85,18 +98,56 @@ def test_backward_graph(function, source, target):
     assert_matches(gm(*moved_inputs), joint(*inputs), 1e-3)
 
 
-def test_cpu_attention_runs_a_fused_kernel():
+@both_directions
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_attention_in_half_precision(dtype, source, target):
+    """Which kernel takes bfloat16 depends on the GPU."""
+    inputs = [torch.randn(2, 2, 7, 16, device=source, dtype=dtype) for _ in range(3)]
+    joint = with_gradients(F.scaled_dot_product_attention)
+    gm, moved_inputs = moved((make_fx(joint)(*inputs), inputs), target)
+    assert_matches(gm(*moved_inputs), joint(*inputs))
+
+
+@on_a_gpu
+def test_cpu_attention_runs_a_fused_kernel(gpu):
     x = torch.randn(2, 5, 16)
-    gm = moved(make_fx(SelfAttention())(x), "cuda")
-    assert "_scaled_dot_product_efficient_attention" in gm.code
-    assert_matches(gm(x.cuda()), SelfAttention()(x), 1e-3)
+    gm = moved(make_fx(SelfAttention())(x), gpu)
+    assert ("_scaled_dot_product_efficient_attention" in gm.code) == (gpu == "cuda" and not torch.version.hip)
+    assert_matches(gm(x.to(gpu)), SelfAttention()(x), 1e-3)
 
 
-@pytest.mark.parametrize("compress", [True, False])
-def test_weights_arrive_exactly_and_stay_shared(compress):
-    large = torch.randn(3000, 3000)
-    saved = large, large[1], torch.arange(3), large.bfloat16()
-    loaded = moved(saved, "cuda", Options(compress_weights=compress))
+def assert_weights_arrive(gpu, options=None):
+    """The large tensors are uploaded by several threads, and the small ones go through the host."""
+    large = torch.randn(3000, 3000, dtype=torch.float32, device="cpu")
+    saved = large, large[1], large[:2, :3].clone(), large.bfloat16(), large[:0].clone()
+    loaded = moved(saved, gpu, options)
     assert loaded[1].data_ptr() == loaded[0][1].data_ptr()
     for there, back, original in zip(loaded, moved(loaded, "cpu"), saved, strict=True):
-        assert there.is_cuda and torch.equal(there.cpu(), original) and torch.equal(back, original)
+        assert there.device.type == torch.device(gpu).type
+        assert torch.equal(there.cpu(), original) and torch.equal(back, original)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("compress", [True, False])
+def test_weights_arrive_exactly_and_stay_shared(compress, gpu):
+    assert_weights_arrive(gpu, Options(compress_weights=compress))
+
+
+@on_a_gpu
+def test_weights_arrive_whatever_the_default_tensor_type(gpu):
+    half = "torch.cuda.HalfTensor" if gpu == "cuda" else "torch.HalfTensor"
+    run_python(f"from {__name__} import *; torch.set_default_tensor_type({half}); assert_weights_arrive({gpu!r})")
+
+
+@pytest.mark.cuda
+def test_an_upload_makes_no_context_on_another_gpu():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    run_python(
+        f"""
+        from {__name__} import *
+        torch.cuda.set_device(1)
+        assert_weights_arrive("cuda:1")
+        assert torch._C._cuda_hasPrimaryContext(1) and not torch._C._cuda_hasPrimaryContext(0)
+        """
+    )
