@@ -5,6 +5,7 @@ import json
 import shutil
 import socket
 import subprocess
+import threading
 import time
 
 import pytest
@@ -23,6 +24,13 @@ def program(name):
 
 
 class Server:
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
     def start(self):
         with open(self.folder / "server.log", "ab") as log:
             self.process = subprocess.Popen(self.command, cwd=self.folder, stdout=log, stderr=log)
@@ -42,11 +50,11 @@ class Server:
 
 
 class Redis(Server):
-    def __init__(self, folder):
+    def __init__(self, folder, *settings):
         redis = pytest.importorskip("redis")
         self.folder, [self.port] = folder, free_ports(1)
         self.command = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self.command += ["--requirepass", PASSWORD]
+        self.command += ["--requirepass", PASSWORD, *settings]
         self.url, self.options = f"redis://:p%40ss%2Fw0rd-of-redis@127.0.0.1:{self.port}/0", None
         self.client = redis.Redis("127.0.0.1", self.port, password=PASSWORD)
 
@@ -66,13 +74,81 @@ class Redis(Server):
         self.client.flushall()
 
 
+@contextlib.contextmanager
+def redis_cluster(folder):
+    """Yields three nodes that share the slots."""
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for number, slots in enumerate([(0, 5000), (5001, 11000), (11001, 16383)]):
+            [bus] = free_ports(1)
+            settings = [
+                "--cluster-enabled",
+                "yes",
+                "--cluster-port",
+                str(bus),
+                "--cluster-config-file",
+                f"{number}.conf",
+            ]
+            node = stack.enter_context(Redis(folder, *settings))
+            node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
+            for other in nodes:
+                other.client.execute_command("CLUSTER", "MEET", "127.0.0.1", node.port, bus)
+            nodes.append(node)
+        wait_until(lambda: all("cluster_state:ok" in str(n.client.execute_command("CLUSTER", "INFO")) for n in nodes))
+        yield nodes
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class SlowLink:
+    """A port on loopback that leads to another. Each connection carries `rate` bytes a second, each way."""
+
+    def __init__(self, port, rate):
+        self.rate, self.uploaded, self._target = rate, [], port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._target))
+                for route in [(near, far, self.uploaded), (far, near, [])]:
+                    threading.Thread(target=self._carry, args=route, daemon=True).start()
+
+    def _carry(self, source, target, sizes):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                sizes.append(len(data))
+                time.sleep(len(data) / self.rate)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+
 class S3(Server):
+    ROLES = (("dummy", "Admin Read Write List"), ("reader", "Read List"), ("unlisting", "Read Write"))
+
     def __init__(self, folder):
         s3fs = pytest.importorskip("s3fs")
         self.folder, ports = folder, free_ports(8)
-        credentials = [{"accessKey": "dummy", "secretKey": S3_SECRET}]
-        identity = {"name": "tests", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
-        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        identities = [
+            {"name": role, "credentials": [{"accessKey": role, "secretKey": S3_SECRET}], "actions": actions.split()}
+            for role, actions in self.ROLES
+        ]
+        (folder / "s3.json").write_text(json.dumps({"identities": identities}))
         self.command = [program("weed"), "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         self.command += ["-s3.ip.bind=127.0.0.1", "-s3.config=s3.json", "-s3.port.iceberg=0", "-master.telemetry=false"]
         self.command += ["-master.peers=none", "-master.volumeSizeLimitMB=16", "-volume.max=32"]

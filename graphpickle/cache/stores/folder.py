@@ -13,11 +13,10 @@ import secrets
 import stat
 import time
 from pathlib import Path
-from typing import BinaryIO
 
 from graphpickle._format.files import atomic_write
 from graphpickle.cache.entry import HEAD_BYTES, Entry, listed
-from graphpickle.cache.stores.ledger import Ledger, Use
+from graphpickle.cache.stores.ledger import ANY_USER, Ledger, Use
 from graphpickle.cache.stores.locks import locked, open_for_all
 from graphpickle.errors import CacheError
 
@@ -128,30 +127,29 @@ class Folder:
 
     def _make_room_by_ledger(self, written: str, growth: int) -> bool:
         """False if there is no ledger, or it is due or has proved wrong, so that a survey is needed."""
-        try:
-            with io.FileIO(self._ledger_file, "r+") as file:
-                ledger = Ledger.read(file)
-                if ledger is None or ledger.writes_left <= 0:
+        with contextlib.suppress(OSError), io.FileIO(self._ledger_file, "r+") as file:
+            ledger, new = Ledger.read(file), self._file(written).stat()
+            if ledger is None or ledger.writes_until_survey <= 0 or ledger.user not in (ANY_USER, new.st_uid):
+                return False
+            ledger.writes_until_survey -= 1
+            ledger.total += growth
+            while ledger.total > self.max_bytes and (oldest := ledger.pop_oldest()):
+                if (status := self._status(oldest.name)) is None:
                     return False
-                ledger.writes_left -= 1
-                ledger.total += growth
-                while ledger.total > self.max_bytes and (oldest := ledger.pop_oldest()):
-                    if (status := self._status(oldest.name)) is None:
-                        return False
-                    if oldest.name == written:
-                        continue
-                    if status.st_mtime != oldest.modified:  # It has been used since.
-                        ledger.append(Use(oldest.name, status.st_mtime))
-                        continue
-                    with contextlib.suppress(PermissionError):
-                        self._file(oldest.name).unlink()
-                        ledger.total -= status.st_size
-                if status := self._status(written):
-                    ledger.append(Use(written, status.st_mtime))
-                ledger.save()
-                return True
-        except OSError:
-            return False
+                if oldest.name == written:
+                    continue
+                if status.st_mtime != oldest.modified:  # It has been used since.
+                    ledger.append(Use(oldest.name, status.st_mtime))
+                    continue
+                try:
+                    self._file(oldest.name).unlink()
+                    ledger.total -= status.st_size
+                except PermissionError:
+                    ledger.user = new.st_uid
+            ledger.append(Use(written, new.st_mtime))
+            ledger.save()
+            return True
+        return False
 
     def _make_room_by_survey(self, max_bytes: int, keep: str | None) -> tuple[list[str], OSError | None]:
         """Returns the names that it removed, and the error of one that it could not, such as another user's."""
@@ -169,19 +167,13 @@ class Folder:
                 continue
             total -= status.st_size
             removed.append(name)
-        if len(survey) - len(removed) <= MOST_ENTRIES_WITHOUT_LEDGER:
-            self._drop_ledger()
-        else:
-            with contextlib.suppress(OSError), self._open_ledger_anew() as file:
-                Ledger.start(file, total, len(survey), evictable).save()
+        count, new = len(survey) - len(removed), self._status(keep) if keep else None
+        self._drop_ledger()
+        if count > MOST_ENTRIES_WITHOUT_LEDGER and new and not self._ledger_file.is_symlink():
+            # In a sticky folder, another user's ledger is still there, and is rewritten.
+            with contextlib.suppress(OSError), open_for_all(self._ledger_file) as file:
+                Ledger.start(file, total, count, new.st_uid if refusal else ANY_USER, evictable)
         return removed, refusal
-
-    def _open_ledger_anew(self) -> BinaryIO:
-        with contextlib.suppress(OSError):  # In a sticky folder, another user's can only be rewritten.
-            self._ledger_file.unlink()
-        if self._ledger_file.is_symlink():
-            raise PermissionError(f"{self._ledger_file} is another user's link")
-        return open_for_all(self._ledger_file)
 
     def _drop_ledger(self) -> None:
         with contextlib.suppress(OSError):

@@ -103,7 +103,7 @@ class Store:
             except Unavailable:
                 return
             except Refused as error:
-                self._warn_once(f"an entry counts as a miss: {error}", f"fetch {error.cause}")
+                self._warn_once(f"refused reads count as misses: {error}", f"fetch {error.cause}")
                 return
             self._send_unsent(self.shared)
             if data and (fetched := self._verify(name, kind, data)):
@@ -189,7 +189,7 @@ class Store:
         try:
             shared.write(name, data)
         except Refused as error:
-            self._warn_once(f"an entry is kept only in the local folder: {error}", f"send {error.cause}")
+            self._warn_once(f"refused entries stay in the local folder: {error}", f"send {error.cause}")
 
     def _send_unsent(self, shared: SharedStore) -> None:
         """Catch up on what was written while the server was away. Each entry gets this one more try."""

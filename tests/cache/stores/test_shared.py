@@ -1,6 +1,5 @@
 """Fleets, against a real redis-server and a real S3-compatible server."""
 
-import itertools
 import pickle
 import signal
 import time
@@ -13,7 +12,7 @@ from graphpickle.cache.entry import pack_entry, read_header
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.cache.stores import shared
 from graphpickle.errors import CacheError
-from tests.cache.servers import PASSWORD, S3, S3_SECRET, Redis
+from tests.cache.servers import PASSWORD, S3_SECRET, Redis
 from tests.cache.stores.test_trust import Trap
 
 X = torch.arange(4.0)
@@ -21,34 +20,6 @@ X = torch.arange(4.0)
 
 def double(x):
     return x * 2
-
-
-@pytest.fixture(scope="module", params=[Redis, S3])
-def running(request, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = request.param(tmp_path_factory.mktemp("server"))
-        server.start()
-        yield server
-        server.stop()
-
-
-@pytest.fixture
-def server(running):
-    running.empty()
-    return running
-
-
-@pytest.fixture
-def machine(server, tmp_path):
-    """Opens the shared cache as a new machine would: with an empty folder in front."""
-    numbers = itertools.count()
-
-    def machine(**arguments):
-        local = tmp_path / f"machine {next(numbers)}"
-        return GraphCache(server.url, **{"local": local, "storage_options": server.options, "timeout": 60, **arguments})
-
-    return machine
 
 
 def test_machines_share_entries_and_keep_a_local_copy(machine, server, warnings_logged):

@@ -110,3 +110,9 @@ def test_explanations_do_not_show_strings(folder, caplog):
         cache.compile(lambda x, token=token: x * len(token), backend="eager")(X)
     assert "__defaults__" in cache.explain_miss()[0]
     assert "token-" not in caplog.text + str(cache.explain_miss())
+
+
+def test_no_folder_is_private_where_there_are_no_user_ids(folder, monkeypatch):
+    hits_of_a_run(folder)
+    monkeypatch.delattr(os, "geteuid")
+    assert [hits_of_a_run(folder, secret=secret) for secret in (None, "right", "right")] == [0, 0, 1]
