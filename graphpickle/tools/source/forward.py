@@ -2,26 +2,30 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from torch import fx, nn
 
 from graphpickle._torch.codegen import describe_codegen
 from graphpickle._torch.modules import declared_class
+from graphpickle._torch.pytrees import TreeSpec
 from graphpickle.tools.source import trees
-from graphpickle.tools.source.calls import higher_order_lines
-from graphpickle.tools.source.regions import (
+from graphpickle.tools.source.text import Code, Names, Text, Unwritable, bracketed, indented, tuple_of
+from graphpickle.tools.source.torch_private.higher_order import higher_order_lines
+from graphpickle.tools.source.torch_private.modules import is_input_check
+from graphpickle.tools.source.torch_private.regions import (
     Region,
     Step,
     batched_inputs,
     batched_outputs,
+    entering,
+    is_made_by_vmap,
+    leaving,
     nodes_of,
+    randomness_of,
     structure,
-    torch_function,
 )
-from graphpickle.tools.source.text import Code, Names, Text, Unwritable, bracketed, indented, tuple_of
-from graphpickle.tools.source.torch_private import is_input_check
 
 _INFIX = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "matmul": "@"},
@@ -34,19 +38,25 @@ _UNARY = {id(operator.neg): "-", id(operator.pos): "+", id(operator.invert): "~"
 Report = Callable[[str, Exception], None]
 
 
+class Convention(NamedTuple):
+    """How `forward` takes the graph's inputs and returns its outputs."""
+
+    kind: str = "plain"  # or "boxed", in one list; or "pytree", in nested containers
+    names: tuple[str, ...] = ("args_list",)
+    in_spec: TreeSpec | None = None
+    out_spec: TreeSpec | None = None
+
+
 class Variables:
     """The identifiers of one `forward`. Parameters keep their names, since callers may pass keywords."""
 
-    def __init__(self, graph: fx.Graph, convention: tuple[Any, ...] | None) -> None:
+    def __init__(self, graph: fx.Graph, convention: Convention) -> None:
         self.names = Names({"self", "torch"})
         placeholders = graph.find_nodes(op="placeholder")
-        if convention is None:
-            declared = [str(node.target) for node in placeholders]
-        else:
-            declared = ["args_list"] if convention[0] == "boxed" else list(convention[1])
+        declared = [str(node.target) for node in placeholders] if convention.kind == "plain" else convention.names
         self.parameters = [self._parameter(name, first=not index) for index, name in enumerate(declared)]
         self.of: dict[fx.Node, str] = {}
-        if convention is None:
+        if convention.kind == "plain":
             self.of.update((node, name.lstrip("*")) for node, name in zip(placeholders, self.parameters, strict=True))
         for node in graph.nodes:
             if node not in self.of:  # A node named after a private function would read like a call of it.
@@ -60,14 +70,14 @@ class Variables:
         return declared if first and declared == "self" else stars + self.names.new(declared.removeprefix(stars))
 
 
-def _convention_of(graph: fx.Graph) -> tuple[Any, ...] | None:
+def _convention_of(graph: fx.Graph) -> Convention:
     try:
-        convention = describe_codegen(graph)
+        kind, *fields = describe_codegen(graph) or ("plain",)
     except ValueError as error:
         raise Unwritable(str(error)) from error
-    if convention is not None and convention[0] not in ("boxed", "pytree"):
+    if kind not in ("plain", "boxed", "pytree"):
         raise Unwritable("its inputs are rearranged by a code generator that holds graphs of its own")
-    return convention
+    return Convention(kind, *fields)
 
 
 class Forward:
@@ -92,7 +102,7 @@ class Forward:
             return is_input_check(self._module.get_submodule(str(node.target)))
         return False
 
-    def _spell(self, value: Any) -> str:
+    def _spell(self, value: object) -> str:
         return self._text.value(value, self.variables.of.__getitem__)
 
     def _signature(self) -> tuple[list[str], list[str]]:
@@ -101,17 +111,17 @@ class Forward:
         parameters = self.variables.parameters
         inputs = [self.variables.of[node] for node in placeholders]
         bindings = []
-        if self._convention is None:
-            defaults = [f"={self._spell(node.args[0])}" if node.args else "" for node in placeholders]
-            parameters = [name + default for name, default in zip(parameters, defaults, strict=True)]
-        elif self._convention[0] == "boxed":
+        if self._convention.in_spec is not None:
+            sources = self._tree_inputs(self._convention.in_spec)
+            bindings = [f"{name} = {source}" for name, source in zip(inputs, sources, strict=True)]
+        elif self._convention.kind == "boxed":
             bindings = [*bracketed("[", inputs, f"] = {parameters[0]}"), f"{parameters[0]}.clear()"]
         else:
-            sources = self._tree_inputs(self._convention[2])
-            bindings = [f"{name} = {source}" for name, source in zip(inputs, sources, strict=True)]
+            defaults = [f"={self._spell(node.args[0])}" if node.args else "" for node in placeholders]
+            parameters = [name + default for name, default in zip(parameters, defaults, strict=True)]
         return parameters if parameters[:1] == ["self"] else ["self", *parameters], bindings
 
-    def _tree_inputs(self, spec: Any) -> list[str]:
+    def _tree_inputs(self, spec: TreeSpec) -> list[str]:
         parameters = self.variables.parameters
         specs = spec.children()
         if spec.type is tuple and [child.type for child in specs] == [tuple, dict]:  # (args, kwargs)
@@ -125,12 +135,13 @@ class Forward:
         ]
         return found[1:] if parameters[:1] == ["self"] else found
 
-    def _block(self, steps: list[Step], keep: Iterable[fx.Node]) -> list[str]:
+    def _block(self, steps: list[Step], keep: Iterable[object]) -> list[str]:
         """The statements of one function's body, in which each value is released after its last use."""
         last_use: dict[fx.Node, Step] = {}
         self._find_last_uses(steps, last_use)
-        for node in keep:
-            last_use.pop(node, None)
+        for value in keep:
+            if isinstance(value, fx.Node):
+                last_use.pop(value, None)
         released: dict[Step, list[str]] = {}
         for node, step in last_use.items():
             if node.op.startswith("call") and node.users:
@@ -152,8 +163,8 @@ class Forward:
     def _statements(self, steps: list[Step], released: dict[Step, list[str]]) -> list[str]:
         lines = []
         for step, following in zip(steps, [*steps[1:], None], strict=False):
-            if torch_function(step) == "lazy_load_decompositions" and getattr(following, "kind", None) == "vmap":
-                continue  # torch.vmap makes this call itself.
+            if is_made_by_vmap(step, following):
+                continue
             try:
                 written = self._region(step, released) if isinstance(step, Region) else self._node(step)
             except Unwritable as error:
@@ -178,23 +189,23 @@ class Forward:
     def _vmap(self, region: Region) -> list[str]:
         entries, exits = batched_inputs(region), batched_outputs(region)
         function = self._text.globals.new("per_sample")
-        results = [node.args[0] for node in exits]
+        results = [leaving(node).value for node in exits]
         body = [step for step in region.body if step not in (*entries, *exits)]
         mapped = self._text.call(
             "torch.vmap",
             Code(function),
-            in_dims=tuple(Code(self._spell(node.args[1])) for node in entries),
-            out_dims=tuple(Code(self._spell(node.args[3])) for node in exits),
-            randomness=Code(self._spell(region.opener.args[1])),
+            in_dims=tuple(Code(self._spell(entering(node).dim)) for node in entries),
+            out_dims=tuple(Code(self._spell(leaving(node).dim)) for node in exits),
+            randomness=Code(self._spell(randomness_of(region))),
         )
-        inputs = ", ".join(self._spell(node.args[0]) for node in entries)
+        inputs = ", ".join(self._spell(entering(node).value) for node in entries)
         return [
             f"def {function}({', '.join(map(self._spell, entries))}):",
-            *indented([*self._block(body, keep=results), f"return {self._spell(tuple(results))}"]),  # type: ignore[arg-type]
+            *indented([*self._block(body, keep=results), f"return {self._spell(tuple(results))}"]),
             f"{tuple_of([self._spell(node) for node in exits])} = {mapped}({inputs})",
         ]
 
-    def _spelled(self, node: fx.Node) -> tuple[Any, Any]:
+    def _spelled(self, node: fx.Node) -> tuple[Sequence[object], dict[str, object]]:
         """The node's arguments, with its inputs replaced by their variables."""
         return fx.map_arg((node.args, node.kwargs), lambda source: Code(self.variables.of[source]))  # type: ignore[arg-type, return-value]
 
@@ -221,7 +232,7 @@ class Forward:
             callee = text.reference(target)
         return bracketed(f"{result}{callee}(", text.arguments(args, kwargs), ")")
 
-    def _syntax(self, node: fx.Node, args: Any) -> str | None:
+    def _syntax(self, node: fx.Node, args: Sequence[object]) -> str | None:
         """The call in Python's own notation, if it has one."""
         target = node.target
         if id(target) in _BINARY and len(args) == 2:
@@ -236,13 +247,13 @@ class Forward:
             return self._text.attribute(self._operand(args[0], atom=True), args[1])
         return None
 
-    def _operand(self, value: Any, atom: bool = False) -> str:
+    def _operand(self, value: object, atom: bool = False) -> str:
         """`-2 ** x` is not `(-2) ** x`, and `1.real` is no Python at all."""
         spelled = self._text.value(value)
         return f"({spelled})" if spelled.startswith("-") or (atom and spelled[0].isdigit()) else spelled
 
-    def _subscript(self, container: Any, index: Any) -> str:
-        def part(item: Any) -> str:
+    def _subscript(self, container: object, index: object) -> str:
+        def part(item: object) -> str:
             if type(item) is not slice:
                 return self._text.value(item)
             bounds = ["" if bound is None else self._text.value(bound) for bound in (item.start, item.stop, item.step)]
@@ -254,8 +265,8 @@ class Forward:
             inside = part(index)
         return f"{self._operand(container, atom=True)}[{inside}]"
 
-    def _return(self, value: Any) -> list[str]:
-        out_spec = self._convention[3] if self._convention and self._convention[0] == "pytree" else None
+    def _return(self, value: object) -> list[str]:
+        out_spec = self._convention.out_spec
         if out_spec is not None:
             value = trees.assembled(self._text, iter(value if isinstance(value, (list, tuple)) else [value]), out_spec)
         if type(value) is tuple and len(value) > 1:

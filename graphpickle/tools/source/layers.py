@@ -15,13 +15,12 @@ from torch import nn
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.modules import declared_class
 from graphpickle.tools.source.text import Code, Text, Unwritable
-from graphpickle.tools.source.torch_private import attributes_of, buffers_of, children_of, parameters_of
+from graphpickle.tools.source.torch_private.modules import attributes_of, buffers_of, children_of, parameters_of
 
 _MISSING = object()
-_Kind = inspect.Parameter
 
 
-def _transformer_layer(layer: Any) -> dict[str, Any]:
+def _transformer_layer(layer: nn.TransformerEncoderLayer | nn.TransformerDecoderLayer) -> dict[str, object]:
     attention = layer.self_attn
     return {
         "d_model": attention.embed_dim,
@@ -35,7 +34,7 @@ def _transformer_layer(layer: Any) -> dict[str, Any]:
 
 
 # Arguments that a layer does not keep under their own names.
-_RENAMED: dict[type, Callable[[Any], dict[str, Any]]] = {
+_RENAMED: dict[type, Callable[[Any], dict[str, object]]] = {
     nn.MultiheadAttention: lambda layer: {
         "bias": layer.in_proj_bias is not None,
         "add_bias_kv": layer.bias_k is not None,
@@ -66,8 +65,8 @@ class Construction(NamedTuple):
 
 def construct(text: Text, layer: nn.Module) -> Construction:
     cls = declared_class(layer)
-    spelled: dict[str, Any] = {}
-    values: dict[str, Any] = {}
+    spelled: dict[str, object] = {}
+    values: dict[str, object] = {}
     failure = f"{stable_name(cls)} cannot be made again from its attributes"
     with trial(failure, "cpu"):
         arguments = _arguments(layer, cls)
@@ -98,7 +97,7 @@ def is_quantized(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith("torch.ao.nn.") and ".quantized." in type(layer).__module__
 
 
-def _arguments(layer: nn.Module, cls: type) -> dict[str, Any]:
+def _arguments(layer: nn.Module, cls: type) -> dict[str, object]:
     """The keywords for the constructor, less those that have their default value."""
     parameters = dict(inspect.signature(nn.RNNBase if issubclass(cls, nn.RNNBase) else cls).parameters)
     known = {**attributes_of(layer), **children_of(layer), **parameters_of(layer), **buffers_of(layer)}
@@ -109,14 +108,14 @@ def _arguments(layer: nn.Module, cls: type) -> dict[str, Any]:
         known.setdefault("dtype", dtypes.pop())
     known.update(_RENAMED[cls](layer) if cls in _RENAMED else {})
     if cls is nn.RNN:
-        parameters["nonlinearity"] = _Kind("nonlinearity", _Kind.KEYWORD_ONLY, default="tanh")
+        parameters["nonlinearity"] = inspect.Parameter("nonlinearity", inspect.Parameter.KEYWORD_ONLY, default="tanh")
     arguments = {}
     for name, parameter in parameters.items():
         value = known.get(name, _MISSING)
         if (
             value is _MISSING
             or isinstance(value, torch.Tensor)
-            or parameter.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)
+            or parameter.kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
         ):
             continue
         if not same(value, parameter.default):

@@ -5,8 +5,8 @@ All of it is written in the root, which alone sees what different parts share.
 
 import collections
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import torch
 from torch import fx, nn
@@ -15,11 +15,11 @@ from torch.nn.utils import parametrize
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.modules import declared_class, parametrized_names
 from graphpickle._torch.tensors import classify
-from graphpickle.tools.source import torch_private as inner
 from graphpickle.tools.source.forward import Report, member
 from graphpickle.tools.source.layers import Construction, construct, is_quantized, same, trial
 from graphpickle.tools.source.tensors import Tensors
 from graphpickle.tools.source.text import Code, Text, Unwritable, indented, is_plain
+from graphpickle.tools.source.torch_private import modules
 
 _ABSENT = object()
 
@@ -52,30 +52,30 @@ class Usage:
             if node.op in ("get_attr", "call_module"):
                 self._follow(module, str(node.target).split("."))
         if parametrize.is_parametrized(module):
-            self._mark(module.parametrizations)  # type: ignore[arg-type]
+            self._mark(module.get_submodule("parametrizations"))
         self.graph_modules.append(module)
 
     def _follow(self, module: nn.Module, path: list[str]) -> None:
         for name in path:
-            child = inner.children_of(module).get(name)
+            child = modules.children_of(module).get(name)
             if child is None:
                 self._read.add((id(module), name))
-                if name not in {**inner.parameters_of(module), **inner.buffers_of(module), **vars(module)}:
+                if name not in {**modules.parameters_of(module), **modules.buffers_of(module), **vars(module)}:
                     self._mark(module)  # A property of its class computes the value.
                 return
             module = child
-        if not inner.is_input_check(module):
+        if not modules.is_input_check(module):
             self._mark(module)
 
 
-class State:
+class Initializer:
     """Writes each module by comparing it with a probe: what the statements so far have made in its place."""
 
     def __init__(self, root: fx.GraphModule, usage: Usage, text: Text, classes: dict[int, str], report: Report) -> None:
         self._root, self._usage, self._text, self._classes, self._report = root, usage, text, classes, report
         self._lines: list[str] = []
         self._written: dict[int, str] = {}
-        self._kept: dict[int, torch.Tensor] = {}
+        self._kept: dict[int, object] = {}
         self._modes: dict[str, bool] = {}
         saved = {id(tensor) for module in root.modules() for tensor in _saved_tensors(module)}
         held = [value for module in root.modules() for _, value in self._members(module)]
@@ -94,7 +94,7 @@ class State:
         parameters = "self, constants" if self.tensors.unknown else "self"
         return [f"def __init__({parameters}):", *indented(["super().__init__()", *self._lines]), ""]
 
-    def _guarded(self, path: str, write: Any, *arguments: Any) -> None:
+    def _guarded(self, path: str, write: Callable[..., None], *arguments: object) -> None:
         try:
             write(*arguments)
         except Unwritable as error:
@@ -106,18 +106,20 @@ class State:
             for node in self._root.graph.nodes
             if node.op in ("get_attr", "call_module") and f"{path}.".startswith(f"{node.target}.")
         ]
-        return f"attribute {path!a}" + (f" (node {users[0]!a})" if users else "") if path else "the module"
+        if not path:
+            return "the module"
+        return f"attribute {path!a}" + (f" (node {users[0]!a})" if users else "")
 
     def _at(self, path: str) -> str:
         return member(self._text, path) if path else "self"
 
-    def _members(self, module: nn.Module) -> Iterator[tuple[str, Any]]:
-        yield from inner.parameters_of(module).items()
-        for name, value in inner.buffers_of(module).items():
-            if inner.is_persistent(module, name) or self._usage.needs(module, name):
+    def _members(self, module: nn.Module) -> Iterator[tuple[str, object]]:
+        yield from modules.parameters_of(module).items()
+        for name, value in modules.buffers_of(module).items():
+            if modules.is_persistent(module, name) or self._usage.needs(module, name):
                 yield name, value
         yield from (
-            (name, value) for name, value in inner.attributes_of(module).items() if self._usage.needs(module, name)
+            (name, value) for name, value in modules.attributes_of(module).items() if self._usage.needs(module, name)
         )
 
     def _fill(self, module: nn.Module, probe: nn.Module, path: str) -> None:
@@ -127,13 +129,15 @@ class State:
         runs = self._usage.runs(module)
         if runs:
             self._parametrize(module, probe, path)
-        if inner.count_saving_hooks(module) != inner.count_saving_hooks(probe):
+        if modules.count_saving_hooks(module) != modules.count_saving_hooks(probe):
             raise Unwritable("a hook changes its state_dict")
         if type(probe) is nn.Module and type(module).get_extra_state is not nn.Module.get_extra_state:
             raise Unwritable("its class adds extra state to the state_dict")
         members = dict(self._members(module))
-        children = {name: child for name, child in inner.children_of(module).items() if not inner.is_input_check(child)}
-        for name in {**inner.parameters_of(probe), **inner.buffers_of(probe), **inner.children_of(probe)}:
+        children = {
+            name: child for name, child in modules.children_of(module).items() if not modules.is_input_check(child)
+        }
+        for name in {**modules.parameters_of(probe), **modules.buffers_of(probe), **modules.children_of(probe)}:
             if name not in members and name not in children:
                 self._lines.append(self._text.call("delattr", Code(self._at(path)), name))
         for name, value in members.items():
@@ -144,32 +148,33 @@ class State:
             for hook in _added_hooks(module, probe):
                 self._lines.append(self._text.call(f"{self._at(path)}.{hook.method}", hook.function, **hook.options))
 
-    def _parametrize(self, module: Any, probe: nn.Module, path: str) -> None:
+    def _parametrize(self, module: nn.Module, probe: nn.Module, path: str) -> None:
         """Parametrizations, and the older hooks that do the same, replace tensors. So they come first."""
         for hook in _added_hooks(module, probe):
-            if found := inner.normalization(hook.function):
-                self._apply(found[0], probe, path, **found[1])
+            if found := modules.normalization(hook.function):
+                self._apply(found.function, probe, path, **found.options)
         for name in parametrized_names(module):
             if name in parametrized_names(probe):
                 continue
-            for step in module.parametrizations[name]:
-                if found := inner.normalization(step):
-                    self._apply(found[0], probe, path, name=name, **found[1])
+            for step in cast(nn.ModuleList, module.get_submodule(f"parametrizations.{name}")):
+                if found := modules.normalization(step):
+                    self._apply(found.function, probe, path, name=name, **found.options)
                 else:
                     made = construct(self._text, step)
                     options = {"tensor_name": name, "parametrization": made, "unsafe": True}
                     self._apply("parametrize.register_parametrization", probe, path, **options)
 
-    def _apply(self, function: str, probe: nn.Module, path: str, **options: Any) -> None:
+    def _apply(self, function: str, probe: nn.Module, path: str, **options: object) -> None:
         """Call a function of torch.nn.utils on the probe, and write the same call."""
         made = {key: value for key, value in options.items() if isinstance(value, Construction)}
+        with_probes = options | {key: construction.probe for key, construction in made.items()}
+        with_code = options | {key: Code(construction.code) for key, construction in made.items()}
         with trial(f"torch.nn.utils.{function} cannot be applied again"):
-            operator.attrgetter(function)(nn.utils)(probe, **{**options, **{key: made[key].probe for key in made}})
-        options.update((key, Code(made[key].code)) for key in made)
-        self._lines.append(self._text.call(f"torch.nn.utils.{function}", Code(self._at(path)), **options))
+            operator.attrgetter(function)(nn.utils)(probe, **with_probes)
+        self._lines.append(self._text.call(f"torch.nn.utils.{function}", Code(self._at(path)), **with_code))
 
     def _child(self, parent_probe: nn.Module, parent: str, name: str, child: nn.Module | None) -> None:
-        probe = inner.children_of(parent_probe).get(name, _ABSENT)
+        probe = modules.children_of(parent_probe).get(name, _ABSENT)
         if child is None or id(child) in self._written:
             if child is not probe:
                 self._assign(parent, name, self._written.get(id(child), "None"), "add_module")
@@ -186,11 +191,11 @@ class State:
 
     def _can_become(self, probe: nn.Module, child: nn.Module) -> bool:
         """Whether a child that its parent's constructor makes can be kept."""
-        return declared_class(probe) is declared_class(child) and set(inner.attributes_of(probe)) <= set(vars(child))
+        return declared_class(probe) is declared_class(child) and set(modules.attributes_of(probe)) <= set(vars(child))
 
-    def _member(self, module: nn.Module, probe: nn.Module, owner: str, name: str, value: Any) -> None:
+    def _member(self, module: nn.Module, probe: nn.Module, owner: str, name: str, value: object) -> None:
         table = _table(module, name)
-        made = {**inner.attributes_of(probe), **inner.parameters_of(probe), **inner.buffers_of(probe)}.get(
+        made = {**modules.attributes_of(probe), **modules.parameters_of(probe), **modules.buffers_of(probe)}.get(
             name, _ABSENT
         )
         if table != _table(probe, name) and made is not _ABSENT:
@@ -210,7 +215,7 @@ class State:
         else:
             self._assign(owner, name, code, "register_parameter" if table == "parameter" else "__setattr__")
 
-    def _tensor(self, tensor: torch.Tensor, made: Any, path: str) -> str | None:
+    def _tensor(self, tensor: torch.Tensor, made: object, path: str) -> str | None:
         """The expression for a tensor, or None if the one that the constructor made will do."""
         if id(tensor) in self._written:
             return self._written[id(tensor)]
@@ -234,15 +239,15 @@ class State:
             self._lines.append(self._text.call(f"{self._at(owner)}.{method}", name, Code(code)))
 
 
-def _added_hooks(module: nn.Module, probe: nn.Module) -> list[inner.Hook]:
+def _added_hooks(module: nn.Module, probe: nn.Module) -> list[modules.Hook]:
     """The hooks of a module, less those that the probe was given too."""
 
-    def kind(hook: inner.Hook) -> tuple[str, str]:
+    def kind(hook: modules.Hook) -> tuple[str, str]:
         return hook.method, stable_name(getattr(hook.function, "__func__", hook.function))
 
-    present = collections.Counter(map(kind, inner.call_hooks(probe)))
+    present = collections.Counter(map(kind, modules.call_hooks(probe)))
     added = []
-    for hook in inner.call_hooks(module):
+    for hook in modules.call_hooks(module):
         present[kind(hook)] -= 1
         if present[kind(hook)] < 0:
             added.append(hook)
@@ -256,18 +261,18 @@ def _joined(path: str, name: str) -> str:
 
 
 def _table(module: nn.Module, name: str) -> str:
-    if name in inner.buffers_of(module):
-        return "buffer" if inner.is_persistent(module, name) else "transient"
-    return "parameter" if name in inner.parameters_of(module) else "attribute"
+    if name in modules.buffers_of(module):
+        return "buffer" if modules.is_persistent(module, name) else "transient"
+    return "parameter" if name in modules.parameters_of(module) else "attribute"
 
 
 def _saved_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
-    for name, tensor in {**inner.parameters_of(module), **inner.buffers_of(module)}.items():
+    for name, tensor in {**modules.parameters_of(module), **modules.buffers_of(module)}.items():
         if tensor is not None and _table(module, name) != "transient":
             yield tensor
 
 
-def _is_alike(tensor: torch.Tensor, made: Any) -> bool:
+def _is_alike(tensor: torch.Tensor, made: object) -> bool:
     if not isinstance(made, torch.Tensor) or classify(tensor) != classify(made) or tensor.device.type != "cpu":
         return False
     if torch.get_default_dtype() != torch.float32:  # The source runs with torch's own default.

@@ -4,7 +4,6 @@ import base64
 import collections
 import zlib
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -41,7 +40,7 @@ class Tensors:
         self.data: list[str] = []
         self.unknown: list[str] = []
         self._storages: dict[int, str] = {}
-        self._sharers: dict[Any, list[torch.Tensor]] = collections.defaultdict(list)
+        self._sharers: dict[torch.UntypedStorage, list[torch.Tensor]] = collections.defaultdict(list)
         for tensor in {id(tensor): tensor for tensor in tensors}.values():
             if classify(tensor) == "dense" and tensor.numel():
                 self._sharers[tensor.untyped_storage()].append(tensor)
@@ -65,7 +64,7 @@ class Tensors:
             return self._view(tensor)
         return self._room(tensor) if saved or tensor.is_meta else self._values(tensor)
 
-    def _options(self, tensor: torch.Tensor) -> dict[str, Any]:
+    def _options(self, tensor: torch.Tensor) -> dict[str, object]:
         return {"dtype": tensor.dtype, **({} if tensor.device.type == "cpu" else {"device": str(tensor.device)})}
 
     def _room(self, tensor: torch.Tensor) -> str:

@@ -20,14 +20,13 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from graphpickle._rewrites.printing import shown_name
 from graphpickle._targets.names import stable_name
 from graphpickle._targets.table import OPERATORS
-from graphpickle.tools.source.torch_private import registering_modules
+from graphpickle.tools.source.torch_private.names import LOADED_WITH_TORCH, registering_modules
 
 CLASS_NAME = "GraphModule"
 LINE_LENGTH = 120
 INDENT = "    "
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
-_LOADED_WITH_TORCH = re.compile(r"torch(\.(nn|nn\.functional|linalg|fft|special|sparse|return_types|_C(\..*)?))?")
 
 
 class Unwritable(Exception):
@@ -77,7 +76,7 @@ class Text:
         if name.partition(".")[0] != "torch":
             return self._imported("", name)
         _require_dotted(name)
-        if not _LOADED_WITH_TORCH.fullmatch(name):
+        if not LOADED_WITH_TORCH.fullmatch(name):
             self.imports.add(f"import {name}")
         return name
 
@@ -113,7 +112,7 @@ class Text:
         return self.attribute(self._imported(name.module, first), *rest)
 
     def arguments(
-        self, args: Iterable[Any], kwargs: Mapping[str, Any], variable: Callable[[fx.Node], str] | None = None
+        self, args: Iterable[object], kwargs: Mapping[str, object], variable: Callable[[fx.Node], str] | None = None
     ) -> list[str]:
         texts = [self.value(value, variable) for value in args]
         for key, value in kwargs.items():
@@ -121,7 +120,7 @@ class Text:
             texts.append(f"{key}={text}" if is_plain(key) else f"**{{{self.value(key)}: {text}}}")
         return texts
 
-    def call(self, callee: str, /, *args: Any, **kwargs: Any) -> str:
+    def call(self, callee: str, /, *args: object, **kwargs: object) -> str:
         return f"{callee}({', '.join(self.arguments(args, kwargs))})"
 
     def value(self, value: Any, variable: Callable[[fx.Node], str] | None = None) -> str:
@@ -156,7 +155,7 @@ class Text:
                 return spelled
         return self._composite(value, lambda items: [self.value(item, variable) for item in items])
 
-    def _composite(self, value: Any, spell: Callable[[Iterable[Any]], list[str]]) -> str:
+    def _composite(self, value: Any, spell: Callable[[Iterable[object]], list[str]]) -> str:
         kind = type(value)
         if kind is tuple:
             return tuple_of(spell(value))
@@ -194,7 +193,7 @@ class Text:
             self.imports.add(statement if alias == name else f"{statement} as {alias}")
         return self._aliases[package, name]
 
-    def _register_operator(self, operator: Any, namespace: str, name: str) -> None:
+    def _register_operator(self, operator: object, namespace: str, name: str) -> None:
         """An operator exists only once the module that defines it has been imported."""
         if namespace == "higher_order":
             if name not in ("higher_order.cond", "higher_order.while_loop"):  # `import torch` brings these.
@@ -231,7 +230,7 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [INDENT + line if line else line for line in lines] or [INDENT + "pass"]
 
 
-def _is_bare_named_tuple(target: Any) -> bool:
+def _is_bare_named_tuple(target: object) -> bool:
     """Whether an equal class can be made from the fields alone."""
     if not (isinstance(target, type) and target.__bases__ == (tuple,) and hasattr(target, "_fields")):
         return False

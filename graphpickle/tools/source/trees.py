@@ -8,16 +8,16 @@ from typing import Any
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from graphpickle._targets.names import stable_name
-from graphpickle._torch.pytrees import spec_parts
+from graphpickle._torch.pytrees import TreeSpec, spec_parts
 from graphpickle.tools.source.text import Code, Text, Unwritable
-from graphpickle.tools.source.torch_private import is_constant_node
+from graphpickle.tools.source.torch_private.modules import is_constant_node
 
 _NAMED_TUPLE: Any = collections.namedtuple
 _LISTS = (list, immutable_list)
 _DICTS = (dict, immutable_dict)
 
 
-def leaves(text: Text, value: str, spec: Any) -> Iterator[str]:
+def leaves(text: Text, value: str, spec: TreeSpec) -> Iterator[str]:
     """An expression for each leaf of the structure that the expression `value` holds."""
     kind, context, children = spec_parts(spec)
     if kind is None:
@@ -35,7 +35,7 @@ def leaves(text: Text, value: str, spec: Any) -> Iterator[str]:
         yield from leaves(text, part, child)
 
 
-def assembled(text: Text, values: Iterator[Any], spec: Any) -> Any:
+def assembled(text: Text, values: Iterator[object], spec: TreeSpec) -> object:
     """The structure of `spec` over the next of `values`, as a value that `text` can spell."""
     kind, context, children = spec_parts(spec)
     if kind is None:
@@ -64,11 +64,11 @@ def assembled(text: Text, values: Iterator[Any], spec: Any) -> Any:
     return Code(text.call(constructor, **entries))
 
 
-def _is_sequence(kind: Any) -> bool:
+def _is_sequence(kind: object) -> bool:
     return kind in (tuple, *_LISTS, _NAMED_TUPLE, collections.deque) or hasattr(kind, "n_fields")
 
 
-def _keys(kind: Any, context: Any, count: int) -> list[Any] | None:
+def _keys(kind: type, context: Any, count: int) -> list[Any] | None:
     """The keys of a mapping. A dataclass that is one, such as a ModelOutput of transformers, has its fields as keys."""
     if kind is collections.defaultdict:
         return list(context[1])
@@ -78,7 +78,7 @@ def _keys(kind: Any, context: Any, count: int) -> list[Any] | None:
     return list(context) if is_record and _names_fields(kind, context) and len(context) == count else None
 
 
-def _fields(kind: Any, context: Any, count: int) -> tuple[list[str], list[str]]:
+def _fields(kind: type, context: object, count: int) -> tuple[list[str], list[str]]:
     """The fields of a registered dataclass that hold children, and those that are None."""
     if dataclasses.is_dataclass(kind) and isinstance(context, (list, tuple)) and len(context) == 2:
         given, unset = context
@@ -87,6 +87,6 @@ def _fields(kind: Any, context: Any, count: int) -> tuple[list[str], list[str]]:
     raise Unwritable(f"{stable_name(kind)} is taken apart by pytree functions of its own")
 
 
-def _names_fields(kind: Any, names: Any) -> bool:
+def _names_fields(kind: type, names: object) -> bool:
     fields = [field.name for field in dataclasses.fields(kind)]
     return isinstance(names, (list, tuple)) and all(name in fields for name in names)

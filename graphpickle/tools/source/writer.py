@@ -1,4 +1,4 @@
-"""A graph module as a Python file that needs only torch."""
+"""Assembling the file, and the one error that lists all that cannot be written."""
 
 import functools
 import textwrap
@@ -11,7 +11,7 @@ from graphpickle._torch.modes import neutral_modes
 from graphpickle.errors import ConversionError
 from graphpickle.tools.normalize import graph_module_of
 from graphpickle.tools.source.forward import Forward
-from graphpickle.tools.source.state import State, Usage
+from graphpickle.tools.source.state import Initializer, Usage
 from graphpickle.tools.source.text import CLASS_NAME, LINE_LENGTH, Text, Unwritable, indented
 
 _MOST_PROBLEMS_SHOWN = 20
@@ -40,19 +40,19 @@ class _File:
         text = Text(name for forward in forwards.values() for name in forward.variables.all())
         classes = {key: text.globals.new(self._class_name(key)) for key in forwards if key != id(self._root)}
         classes[id(self._root)] = CLASS_NAME
-        state = State(self._root, usage, text, classes, functools.partial(self._report, ""))
+        initializer = Initializer(self._root, usage, text, classes, functools.partial(self._report, ""))
         definitions = []
         for key, forward in forwards.items():
             try:
-                methods = [*(state.lines() if key == id(self._root) else []), *forward.lines(text)]
+                methods = [*(initializer.lines() if key == id(self._root) else []), *forward.lines(text)]
             except Unwritable as error:
                 self._report(self._paths[key], "the signature", error)
                 continue
             definitions.append("\n".join([f"class {classes[key]}(torch.nn.Module):", *indented(methods)]))
         self._stop_on_problems()
-        header = [_docstring(text, state.tensors.unknown), "\n".join(sorted(text.imports, key=_import_order))]
+        header = [_docstring(text, initializer.tensors.unknown), "\n".join(sorted(text.imports, key=_import_order))]
         helpers = [code.strip() for _, code in text.helpers.values()]
-        return "\n\n\n".join(["\n\n".join(header), *helpers, *definitions, *state.tensors.data]) + "\n"
+        return "\n\n\n".join(["\n\n".join(header), *helpers, *definitions, *initializer.tensors.data]) + "\n"
 
     def _plan(self, modules: list[fx.GraphModule]) -> dict[int, Forward]:
         """Variables are named first, so that no import or class takes the name of one."""

@@ -1,19 +1,16 @@
-"""What source code has to recreate of a module, and torch's own spelling of regions and structures."""
+"""What source code has to recreate of a module."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._ops import HigherOrderOperator
 from torch.nn.utils import parametrizations
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree as pytree
 
 from graphpickle._torch.closures import describe_closure
-from graphpickle._torch.operators import _REGISTERING_MODULES
 from graphpickle._torch.programs import GUARDS_MODULE
 
 _BOOKKEEPING = {
@@ -40,15 +37,20 @@ class Hook(NamedTuple):
     options: dict[str, bool]
 
 
-def parameters_of(module: nn.Module) -> dict[str, Any]:
+class Normalization(NamedTuple):
+    function: str  # the one in torch.nn.utils that adds it
+    options: dict[str, object]
+
+
+def parameters_of(module: nn.Module) -> dict[str, nn.Parameter | None]:
     return module._parameters
 
 
-def buffers_of(module: nn.Module) -> dict[str, Any]:
+def buffers_of(module: nn.Module) -> dict[str, torch.Tensor | None]:
     return module._buffers
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """Unlike named_children(), with every name of a child that has several."""
     return module._modules
 
@@ -57,9 +59,12 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def attributes_of(module: nn.Module) -> dict[str, Any]:
+def attributes_of(module: nn.Module) -> dict[str, object]:
     """The plain attributes that are the module's own, rather than nn.Module's."""
-    computed = [hook.name for hook in module._forward_pre_hooks.values() if type(hook) in (WeightNorm, SpectralNorm)]  # type: ignore[attr-defined]
+    normalizations = (
+        hook for hook in module._forward_pre_hooks.values() if isinstance(hook, WeightNorm | SpectralNorm)
+    )
+    computed = [hook.name for hook in normalizations if type(hook) in _NORMALIZATIONS]
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING and name not in computed}
 
 
@@ -90,33 +95,19 @@ def count_saving_hooks(module: nn.Module) -> int:
     return sum(len(getattr(module, table)) for table in _STATE_DICT_HOOKS)
 
 
-def is_input_check(module: nn.Module) -> bool:
+def is_input_check(module: nn.Module | None) -> bool:
     return f"{type(module).__module__}.{type(module).__qualname__}" == GUARDS_MODULE
 
 
-def normalization(step: object) -> tuple[str, dict[str, Any]] | None:
-    """For a parametrization or hook of torch's own: the function in torch.nn.utils that adds it, and its options."""
+def normalization(step: object) -> Normalization | None:
+    """For a parametrization or hook of torch's own."""
     function = _NORMALIZATIONS.get(type(step))
     if function is None:
         return None
     options = ("name", "n_power_iterations", "eps", "dim")
-    return function, {option: getattr(step, option) for option in options if hasattr(step, option)}
+    return Normalization(function, {option: getattr(step, option) for option in options if hasattr(step, option)})
 
 
-def is_higher_order(target: Any) -> bool:
-    return isinstance(target, HigherOrderOperator)
-
-
-def is_constant_node(context: Any) -> bool:
-    """Whether a node of a tree specification stands for `context.value`."""
+def is_constant_node(context: object) -> bool:
+    """Whether a node of a module's input or output structure stands for `context.value`."""
     return isinstance(context, pytree.ConstantNode)
-
-
-def checkpoint_context(body: torch.fx.GraphModule) -> Any | None:
-    """The `context_fn` of a checkpointed region, which Dynamo keeps on its subgraph."""
-    return body.meta.get("_checkpoint_context_fn")
-
-
-def registering_modules(namespace: str) -> list[str]:
-    """The modules of torch that may have registered an operator of this namespace in this process."""
-    return [module for module in _REGISTERING_MODULES.get(namespace, ()) if module in sys.modules]

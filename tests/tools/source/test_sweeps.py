@@ -8,7 +8,7 @@ import torch.utils._pytree as pytree
 
 from graphpickle import normalize, to_source
 from tests.interop.running import instantiate
-from tests.tools.test_source_state import calling
+from tests.tools.source.test_state import calling
 
 pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
 

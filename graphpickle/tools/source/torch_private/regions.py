@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 from torch import fx
+from torch.fx.node import Argument
 
 from graphpickle._targets.names import stable_name
 
@@ -51,7 +53,7 @@ def structure(nodes: list[fx.Node]) -> list[Step]:
         elif function in _CLOSERS and opened:
             kind, start = opened.pop()
             opener, *body = steps[start:]
-            region = Region(kind, opener, body, node)  # type: ignore[arg-type]
+            region = Region(kind, cast(fx.Node, opener), body, node)
             if kind != _CLOSERS[function] or not _is_paired(region):
                 opened.clear()  # What is open may end inside another region.
             elif kind != "vmap" or _is_whole_vmap(region):
@@ -68,6 +70,34 @@ def batched_inputs(region: Region) -> list[fx.Node]:
 
 def batched_outputs(region: Region) -> list[fx.Node]:
     return [step for step in region.body if isinstance(step, fx.Node) and torch_function(step) == "_remove_batch_dim"]
+
+
+class Crossing(NamedTuple):
+    """A value that enters or leaves a vmap region."""
+
+    value: Argument
+    dim: Argument  # where the batch is, outside the region
+
+
+def entering(node: fx.Node) -> Crossing:
+    value, dim, *_ = node.args
+    return Crossing(value, dim)
+
+
+def leaving(node: fx.Node) -> Crossing:
+    value, _level, _batch_size, dim = node.args
+    return Crossing(value, dim)
+
+
+def randomness_of(vmap: Region) -> Argument:
+    _batch_size, randomness = vmap.opener.args
+    return randomness
+
+
+def is_made_by_vmap(step: Step, following: Step | None) -> bool:
+    """Whether this is the call that torch.vmap makes by itself before it opens its region."""
+    opens_vmap = isinstance(following, Region) and following.kind == "vmap"
+    return opens_vmap and torch_function(step) == "lazy_load_decompositions"
 
 
 def _is_paired(region: Region) -> bool:
@@ -122,6 +152,9 @@ def _with_grad_regions(steps: list[Step], pairs: dict[fx.Node, fx.Node]) -> list
         if isinstance(step, Region):
             step.body = _with_grad_regions(step.body, pairs)
         elif step in pairs:
-            step = Region("grad", step, list(iter(remaining.__next__, pairs[step])), pairs[step])
+            body = []
+            while (inner := next(remaining)) is not pairs[step]:
+                body.append(inner)
+            step = Region("grad", step, body, pairs[step])
         result.append(step)
     return result

@@ -1,12 +1,12 @@
 """Higher-order operators in source, where a subgraph is an ordinary module and no longer a GraphModule."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from torch import fx
+from torch._ops import HigherOrderOperator
 
 from graphpickle._targets.names import stable_name
 from graphpickle.tools.source.text import Code, Text, Unwritable, bracketed, indented
-from graphpickle.tools.source.torch_private import checkpoint_context, is_higher_order
 
 # These only call their subgraphs, so that any callable serves.
 _TAKING_CALLABLES = frozenset(
@@ -40,32 +40,33 @@ def {name}(forward, backward, *inputs, non_differentiable_idx=(), dirty_idx=(), 
 
 
 def higher_order_lines(
-    text: Text, module: fx.GraphModule, node: fx.Node, result: str, args: Any, kwargs: Any
+    text: Text, module: fx.GraphModule, node: fx.Node, result: str, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[str] | None:
     """The statements for a node, or None if it is written like any other call. `result` is "name = " or empty."""
-    if not is_higher_order(node.target):
+    if not isinstance(node.target, HigherOrderOperator):
         return None
     name = stable_name(node.target).rpartition(".")[2]
 
-    def run(callee: Any, *operands: Any, **options: Any) -> list[str]:
+    def run(callee: object, *operands: object, **options: object) -> list[str]:
         return bracketed(f"{result}{text.value(callee)}(", text.arguments(operands, options), ")")
 
-    def within(manager: str) -> list[str]:
+    def within(manager: str, body: Sequence[object]) -> list[str]:
         return [f"with {manager}:", *indented(run(*body, **kwargs))]
 
     if name == "wrap_with_set_grad_enabled":
         mode, *body = args
-        return within(text.call("torch.set_grad_enabled", mode))
+        return within(text.call("torch.set_grad_enabled", mode), body)
     if name == "wrap_with_autocast":
-        body = args[4:]
-        return within(text.call("torch.autocast", *args[:4]))
+        device_type, dtype, enabled, caches, *body = args
+        return within(text.call("torch.autocast", device_type, dtype, enabled, caches), body)
     if name == "wrap":
         return run(*args, **kwargs)
     if name == "invoke_subgraph":
-        return run(args[0], *args[2:])
+        subgraph, _identifier, *operands = args
+        return run(subgraph, *operands)
     if name in _CHECKPOINTS:
         options = {**kwargs, "use_reentrant": False}
-        if (context := checkpoint_context(module.get_submodule(node.args[0].target))) is not None:  # type: ignore[arg-type, union-attr]
+        if (context := _checkpoint_context(module, node)) is not None:
             options["context_fn"] = context
         return run(Code(text.module("torch.utils.checkpoint") + ".checkpoint"), *args, **options)
     if name == "autograd_function_apply":
@@ -79,6 +80,12 @@ def higher_order_lines(
     if name not in _TAKING_CALLABLES and any(_is_subgraph(module, source) for source in node.all_input_nodes):
         raise Unwritable(f"{stable_name(node.target)} needs its subgraph as a GraphModule")
     return None
+
+
+def _checkpoint_context(module: fx.GraphModule, checkpoint: fx.Node) -> object:
+    """The `context_fn` of a checkpointed region, which Dynamo keeps on its subgraph."""
+    subgraph = module.get_submodule(str(checkpoint.all_input_nodes[0].target))
+    return getattr(subgraph, "meta", {}).get("_checkpoint_context_fn")
 
 
 def _is_subgraph(module: fx.GraphModule, node: fx.Node) -> bool:

@@ -1,0 +1,1 @@
+"""The private torch APIs that only the writer of source uses."""

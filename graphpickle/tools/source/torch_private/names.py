@@ -1,0 +1,13 @@
+"""What `import torch` brings with it, and which further imports register torch's own operators."""
+
+import re
+import sys
+
+from graphpickle._torch.operators import _REGISTERING_MODULES
+
+LOADED_WITH_TORCH = re.compile(r"torch(\.(nn|nn\.functional|linalg|fft|special|sparse|return_types|_C(\..*)?))?")
+
+
+def registering_modules(namespace: str) -> list[str]:
+    """The modules of torch that may have registered an operator of this namespace in this process."""
+    return [module for module in _REGISTERING_MODULES.get(namespace, ()) if module in sys.modules]
