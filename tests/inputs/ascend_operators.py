@@ -131,6 +131,13 @@ def _kernel(schema):
     return kernel
 
 
+def _fake_attention(query, *_, **__):
+    """For the layout BNSD."""
+    statistics = (query.new_empty(*query.shape[:3], 8, dtype=torch.float32) for _ in range(2))
+    seeds = (query.new_empty(1, dtype=torch.int64) for _ in range(2))
+    return query.new_empty(query.shape), *statistics, query.new_empty(0), *seeds
+
+
 def _lowered_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, **_):
     hidden = None if attn_mask is None else ~attn_mask
     if is_causal:
@@ -151,5 +158,6 @@ def install():
     _libraries.extend([own, aten])
     for text in Path(__file__).with_name("ascend_schemas.txt").read_text().splitlines():
         own.impl(own.define(text), _kernel(torch._C.parse_schema(text)), "PrivateUse1")
+    torch.library.register_fake("npu::npu_fusion_attention_v3", _fake_attention, lib=own)
     aten.impl("scaled_dot_product_attention", _lowered_attention, "AutogradPrivateUse1")
     aten.impl("dropout", _lowered_dropout, "AutogradPrivateUse1")

@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import graphpickle
 from tests.devices.graphs import NO_METADATA, assert_matches, moved
+from tests.inputs.hard_graphs import via_dynamo
 
 npu = torch.ops.npu
 BATCH, HEADS, KEYS = 4, 4, 7  # as many batches as heads, so that a mask that is applied to the wrong one still fits
@@ -111,6 +112,11 @@ REFUSED = {
 }
 
 
+class CallsTheKernel(nn.Module):
+    def forward(self, query):
+        return npu.npu_fusion_attention_v3(query, query, query, HEADS, "BNSD", scale=0.5)[0] + 1
+
+
 def dropped(x, grad):
     result, mask = npu._npu_dropout(x, 0.25)
     return result, mask, npu.npu_dropout_backward(grad, mask, 0.25), F.dropout(x, 0.5)
@@ -135,5 +141,8 @@ def record(folder):
         graphpickle.dump((gm, inputs, expected), folder / f"{name}.bare.gpk", NO_METADATA)
     graphpickle.dump(traced(dropped, torch.ones(2, 30, 11))[0], folder / "dropped.gpk")
     graphpickle.dump(traced(*inference("BNSD", "triangle", queries=1, sparse_mode=2))[0], folder / "one_query.gpk")
+    query = laid_out("BNSD", HEADS, 5).to("npu")
+    captured = torch.export.export(CallsTheKernel(), (query,)), via_dynamo(CallsTheKernel(), query)[0]
+    graphpickle.dump((*captured, query, CallsTheKernel()(query)), folder / "captured.gpk")
     for problem, function in REFUSED.items():
         graphpickle.dump(fx.symbolic_trace(function), folder / f"{problem}.gpk")

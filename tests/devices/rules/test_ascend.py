@@ -58,6 +58,12 @@ def test_moves_to_cuda(name, folder):
         assert_matches(moved(gm, "cpu")(*inputs), expected)
 
 
+def test_a_program_and_dynamos_graph_move_too(folder):
+    program, gm, query, expected = graphpickle.load(folder / "captured.gpk", device="cpu")
+    program.validate()
+    assert_matches([program.module()(query), gm(query)], [expected] * 2)
+
+
 def test_dropout_keeps_its_rate_and_its_packed_mask(folder):
     torch.manual_seed(0)
     x, grad = torch.ones(2, 30, 11)

@@ -104,8 +104,9 @@ class Attention(NamedTuple):
         if not self.causal:
             return self.mask
         rows, columns = positions(self.query, self.key, self.causal)
+        hidden = aten.gt.Tensor(columns, rows)
         zeros = aten.new_zeros.default(self.query, [size(self.query, 2), size(self.key, 2)])
-        mask = aten.masked_fill.Scalar(zeros, aten.gt.Tensor(columns, rows), -_INFINITY)
+        mask = aten.masked_fill.Scalar(zeros, hidden, -_INFINITY)
         return mask if self.mask is None else aten.add.Tensor(self.mask, mask)
 
     def _groups(self) -> Size:
