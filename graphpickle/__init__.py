@@ -31,27 +31,31 @@ from graphpickle.options import Limits, Options
 if TYPE_CHECKING:
     from graphpickle._devices.presence import register_fake_npu
     from graphpickle._devices.rules.table import device_rule
+    from graphpickle.cache.entry import Entry
     from graphpickle.cache.graph_cache import GraphCache
+    from graphpickle.cache.tally import Stats
     from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, untrusted_names
     from graphpickle.tools.compare.comparison import differences, node_kinds
     from graphpickle.tools.fingerprint import fingerprint
     from graphpickle.tools.flexflow import to_flexflow
     from graphpickle.tools.normalize import normalize, unstable_targets
     from graphpickle.tools.source.writer import to_source
-    from graphpickle.tools.summary.inspection import inspect
+    from graphpickle.tools.summary import Frame, GraphSummary, Summary, Value, Weights, inspect
 
 # Imported on first use, so that inspect() and the command line need not wait for torch.
 _HOMES = {
     "_devices.presence": ("register_fake_npu",),
     "_devices.rules.table": ("device_rule",),
     "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "untrusted_names"),
+    "cache.entry": ("Entry",),
+    "cache.tally": ("Stats",),
     "cache.graph_cache": ("GraphCache",),
     "tools.compare": ("differences", "node_kinds"),
     "tools.fingerprint": ("fingerprint",),
     "tools.flexflow": ("to_flexflow",),
     "tools.normalize": ("normalize", "unstable_targets"),
     "tools.source": ("to_source",),
-    "tools.summary": ("inspect",),
+    "tools.summary": ("Frame", "GraphSummary", "Summary", "Value", "Weights", "inspect"),
 }
 
 __all__ = [
@@ -60,13 +64,16 @@ __all__ = [
     "ConversionError",
     "DamagedPayloadError",
     "DeviceError",
+    "Entry",
     "FileError",
     "ForeignPayloadError",
     "FormatVersionError",
+    "Frame",
     "GraphCache",
     "GraphPickleError",
     "GraphPickleWarning",
     "GraphPickler",
+    "GraphSummary",
     "InvalidPayloadError",
     "LimitError",
     "Limits",
@@ -76,9 +83,13 @@ __all__ = [
     "Options",
     "PayloadError",
     "StateDictError",
+    "Stats",
+    "Summary",
     "UnsupportedValueError",
     "UntrustedError",
     "UsageError",
+    "Value",
+    "Weights",
     "__version__",
     "debug_dumps",
     "device_rule",
@@ -96,7 +107,7 @@ __all__ = [
     "to_source",
     "unstable_targets",
     "untrusted_names",
-]  # fmt: skip
+]
 
 
 def __getattr__(name: str) -> Any:

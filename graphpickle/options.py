@@ -25,18 +25,20 @@ class Options:
     def __post_init__(self) -> None:
         tensors = str(self.tensors).strip().lower()
         if tensors not in TENSOR_MODES:
-            raise UsageError(f"tensors={self.tensors!r} is not known. Use one of {', '.join(map(repr, TENSOR_MODES))}.")
+            raise UsageError(
+                f"tensors={self.tensors!r} is not known", remedy=f"Use one of {', '.join(map(repr, TENSOR_MODES))}."
+            )
         object.__setattr__(self, "tensors", tensors)
         if type(self.compression_level) is not int or not -100 <= self.compression_level <= 22:
-            raise UsageError(f"compression_level={self.compression_level!r} is no zstd level. Use -100 to 22.")
+            raise UsageError(f"compression_level={self.compression_level!r} is no zstd level", remedy="Use -100 to 22.")
         for name in ("ops_filter", "node_metadata_key_filter"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise UsageError(
-                    f"{name}={getattr(self, name)!r} cannot be called. Pass a function of a name, or None."
+                    f"{name}={getattr(self, name)!r} cannot be called", remedy="Pass a function of a name, or None."
                 )
         for name in ("ignore_raw_node", "compress_weights"):
             if getattr(self, name) not in (True, False):
-                raise UsageError(f"{name}={getattr(self, name)!r} is not a boolean. Pass True or False.")
+                raise UsageError(f"{name}={getattr(self, name)!r} is not a boolean", remedy="Pass True or False.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if type(value) is not int or value < 0:
-                raise UsageError(f"{name}={value!r} is not a limit. Pass a whole number of zero or more.")
+                raise UsageError(f"{name}={value!r} is not a limit", remedy="Pass a whole number of zero or more.")
 
     def enforce(self, limit: str, needed: int) -> None:
         """Raise LimitError if `needed` is over the field named `limit`."""
@@ -70,4 +72,6 @@ def as_limits(limits: Limits | Mapping[str, int] | None) -> Limits:
     known = [field.name for field in dataclasses.fields(Limits)]
     if limits is None or (isinstance(limits, Mapping) and set(limits) <= set(known)):
         return Limits(**(limits or {}))
-    raise UsageError(f"limits={limits!r} is not understood. Pass Limits(...) or a dict with keys among {known}.")
+    raise UsageError(
+        f"limits={limits!r} is not understood", remedy=f"Pass Limits(...) or a dict with keys among {known}."
+    )

@@ -16,7 +16,7 @@ with atheris.instrument_imports(include=["graphpickle"]):
     import graphpickle.pickler
     import graphpickle.tools.summary  # noqa: F401
 
-from graphpickle._format import packing
+from graphpickle._format import documents
 from tests.safety.mutations import loads_or_refuses, mutated, seeds
 from tests.support.payloads import sealed
 
@@ -35,7 +35,7 @@ def fuzz_one(data: bytes) -> None:
         payload = spliced(payload, choices)
     elif layer == 1:  # the msgpack of a frame, under checksums that hold
         kind = choices.PickValueInList(list(frames))
-        payload = sealed(payload, {**frames, kind: spliced(packing.pack(frames[kind]), choices)})
+        payload = sealed(payload, {**frames, kind: spliced(documents.pack(frames[kind]), choices)})
     elif layer == 2:  # a chunk of tensor data, likewise
         payload = sealed(payload, frames, lambda chunk: spliced(chunk, choices))
     else:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.processes import REPOSITORY, run_python
 
-PAGES = {path.name: path for path in (REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md")))}
+PAGES = {path.name: path for path in (REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md")))}
 EXAMPLES = {name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for name, page in PAGES.items()}
 
 

@@ -10,6 +10,7 @@ import graphpickle
 PACKAGE = Path(graphpickle.__file__).parent
 LAYERS = [
     "_version",
+    "_collector",
     "errors",
     "options",
     "_format",

@@ -1,37 +1,50 @@
-"""The state of one load, and the dispatch from an entry's tag to the function that decodes it."""
+"""The state of one load, and the dispatch from an entry's tag to the function that decodes it.
 
-from collections.abc import Callable
+A decoder gets values from a stranger, and checks whatever the schema cannot. No handler turns an unforeseen error
+into InvalidPayloadError: it may be the machine's, the user's or our own fault, and the mutation test fails on it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from graphpickle._format.grammar import LITERAL_TAGS
-from graphpickle._format.tables import Operand, Tables
+from graphpickle._codec.registry import Codecs
+from graphpickle._format.schema import LITERAL_TAGS, Operand
+from graphpickle._format.tables import Tables
 from graphpickle._targets.trust import Trust
-from graphpickle.errors import InvalidPayloadError
+from graphpickle._torch.fakes import FakeTensorMode
+from graphpickle.errors import GraphPickleError, InvalidPayloadError
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
-_DECODERS: dict[str, Callable[..., Any]] = {}
+TORCH_REFUSALS = (RuntimeError, ValueError, IndexError, OverflowError)
+"""How torch's operators refuse a value. An API that has moved raises AttributeError, ImportError or TypeError."""
+
+_OUT_OF_MEMORY = ("can't allocate memory", "bad_alloc", "out of memory")
 
 
-def decodes(tag: str) -> Callable[[F], F]:
-    """The function gets the decoder, then the entry's literal fields or its decoded operands."""
-
-    def register(decode: F) -> F:
-        _DECODERS[tag] = decode
-        return decode
-
-    return register
-
-
-def expect(value: Any, kind: Any, what: str) -> Any:
+def expect(value: object, kind: Any, what: str) -> Any:
     if not isinstance(value, kind):
         raise InvalidPayloadError(f"{what} is of type {type(value).__name__}")
     return value
 
 
+@contextlib.contextmanager
+def refusal_of(what: str, *refusals: type[Exception]) -> Iterator[None]:
+    """Around a call that checks the payload's values itself, and refuses them with one of these errors."""
+    try:
+        yield
+    except refusals as error:
+        if isinstance(error, GraphPickleError) or any(sign in str(error) for sign in _OUT_OF_MEMORY):
+            raise
+        raise InvalidPayloadError(f"{what} is malformed ({str(error)[:200]!r})") from None
+
+
 class Decoder:
-    def __init__(self, tables: Tables, trust: Trust, fake_mode: Any, fake: bool) -> None:
+    def __init__(
+        self, tables: Tables, codecs: Codecs, trust: Trust, fake_mode: FakeTensorMode | None, fake: bool
+    ) -> None:
+        self._decoders = codecs.decoders
         self.tables = tables
         self.trust = trust
         self.given_fake_mode = fake_mode
@@ -59,7 +72,7 @@ class Decoder:
 
     def decode(self, start: int, end: int) -> None:
         """Decode these entries, whose operands are all decoded by now."""
-        objects = self.objects
+        objects, decoders = self.objects, self._decoders
         for position, entry in enumerate(self.tables.values[start:end], start):
             self.position = position
             if entry[0] in LITERAL_TAGS:
@@ -69,4 +82,4 @@ class Decoder:
                 for operand in entry:  # a comprehension would cost a call for each entry
                     arguments.append(objects[operand] if type(operand) is int else operand)
             arguments[0] = self  # in place of the tag
-            objects[position] = _DECODERS[entry[0]](*arguments)
+            objects[position] = decoders[entry[0]](*arguments)

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from graphpickle._codec import kinds  # noqa: F401  (registers every decoder)
-from graphpickle._codec.decoder import Decoder
+from graphpickle._codec.builtin import CODECS
+from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, refusal_of
 from graphpickle._codec.graphs.metadata import read_metadata
 from graphpickle._codec.tensors.externals import Externals
-from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.storage_loader import StorageLoader
 from graphpickle._codec.tensors.tensor_loader import build_tensors, decode_layouts
 from graphpickle._codec.values.references import resolve_names
-from graphpickle._format.payload import Payload, malformed_as_invalid
+from graphpickle._format.payload import Payload
 from graphpickle._targets.trust import Trust
+from graphpickle._torch.fakes import FakeTensorMode
 from graphpickle._torch.modes import without_torch_function
 from graphpickle.options import Progress
 
@@ -21,10 +22,10 @@ class Request(NamedTuple):
     """What the caller asked of a load."""
 
     trust: Trust
-    fake_mode: Any
+    fake_mode: FakeTensorMode | None
     fake: bool
     meta: bool
-    state_dict: Mapping[str, Any] | None
+    state_dict: Mapping[str, object] | None
     mmap: bool
     progress: Progress | None
 
@@ -32,17 +33,16 @@ class Request(NamedTuple):
 def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[str, str]], None]) -> Any:
     """`finish` gets the decoder and the metadata that was left out. If anything fails, the fake mode is restored."""
     tables = payload.tables
-    decoder = Decoder(tables, request.trust, request.fake_mode, request.fake)
+    decoder = Decoder(tables, CODECS, request.trust, request.fake_mode, request.fake)
     try:
-        with malformed_as_invalid():
-            resolve_names(decoder, payload.container.torch_version)
-            _decode_tensors(decoder, payload, request)
-            decoder.decode(0, tables.structure_lengths["values"])
-            left_out = read_metadata(decoder, only=None if request.meta else "val") if payload.has_metadata else {}
-            for check in decoder.final_checks:
-                check()
-            root = decoder.value(tables.root)
-            decoder.part(Externals).load_computed_keys(root)
+        resolve_names(decoder, payload.container.torch_version)
+        _decode_tensors(decoder, payload, request)
+        decoder.decode(0, tables.structure_lengths["values"])
+        left_out = read_metadata(decoder, only=None if request.meta else "val") if payload.has_metadata else {}
+        for check in decoder.final_checks:
+            check()
+        root = decoder.value(tables.root)
+        decoder.part(Externals).load_computed_keys(root)
         finish(decoder, left_out)
     except BaseException:
         decoder.part(FakeWorld).undo()
@@ -60,6 +60,7 @@ def _decode_tensors(decoder: Decoder, payload: Payload, request: Request) -> Non
         if not request.fake:
             memories = StorageLoader(payload, views, request.progress).load(mmap=request.mmap)
             adopted = externals.bind_storages(views, memories)
-        decoder.objects += reversed(build_tensors(decoder, views, memories))
+        with refusal_of("a tensor", *TORCH_REFUSALS):
+            decoder.objects += reversed(build_tensors(decoder, views, memories))
     for operand, tensor in adopted.items():
         decoder.objects[operand] = tensor

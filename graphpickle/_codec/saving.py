@@ -1,28 +1,30 @@
 """An object to its tables."""
 
+import inspect
+import itertools
+import traceback
 import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from graphpickle._codec import kinds  # noqa: F401
+from graphpickle._codec.builtin import CODECS
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.metadata import LeftOut, MetadataWriter
 from graphpickle._codec.graphs.nodes import GraphWriter
 from graphpickle._codec.tensors import externals
-from graphpickle._codec.tensors.storage_saver import StorageReader
+from graphpickle._codec.tensors.storage_saver import StorageSaver
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
 from graphpickle._format import weights
 from graphpickle._format.container import EncodedChunk
 from graphpickle._format.tables import DATA, Tables
-from graphpickle._format.validate.symbols import validate_symbols
 from graphpickle._torch.modes import without_torch_function
 from graphpickle._torch.transient import TRANSIENT_NODE_ATTRIBUTES
-from graphpickle.errors import LimitError, MetadataWarning, UnsupportedValueError
-from graphpickle.options import Limits, Options, Progress
+from graphpickle.errors import MetadataWarning, UnsupportedValueError
+from graphpickle.options import Options, Progress
 
 
 class Encoded(NamedTuple):
@@ -34,21 +36,21 @@ class Encoded(NamedTuple):
         sizes = [kind.nbytes if kind.source == DATA else 0 for kind in self.tables.storage_kinds]
         return sum(map(sizes.__getitem__, self.tables.storages))
 
-    def storage_reader(self) -> StorageReader:
+    def storage_saver(self) -> StorageSaver:
         sources = [kind.source for kind in self.tables.storage_kinds]
-        return StorageReader(self.views, [s for s, kind in enumerate(self.tables.storages) if sources[kind] == DATA])
+        return StorageSaver(self.views, [s for s, kind in enumerate(self.tables.storages) if sources[kind] == DATA])
 
     def chunks(self, compress: bool, progress: Progress | None) -> Iterator[EncodedChunk]:
-        reader = self.storage_reader()
+        reader = self.storage_saver()
         return weights.encode_chunks(self.tables, reader.read, compress, reader.threads, progress)
 
 
-def encode(root: Any, options: Options, *, canonical: bool = False) -> Encoded:
+def encode(root: object, options: Options, encoder_type: type[Encoder] = Encoder) -> Encoded:
     """Starts afresh when it learns something that changes what it wrote, so that no stray entry stays behind."""
     left_out: LeftOut = {}
     graphs_first: list[fx.Graph] | None = None
     while True:
-        encoder = Encoder(options, canonical=canonical)
+        encoder = encoder_type(options, CODECS)
         with without_torch_function():
             _encode_structure(encoder, root, graphs_first)
             writer = encoder.part(GraphWriter)
@@ -62,10 +64,6 @@ def encode(root: Any, options: Options, *, canonical: bool = False) -> Encoded:
         if len(left_out) == known_failures:
             break
     encoder.part(SymbolWriter).write_facts()
-    try:
-        validate_symbols(encoder.tables, Limits())
-    except LimitError as error:
-        raise UnsupportedValueError(f"a symbolic size is past the limit {error.limit}. Specialize that size.") from None
     reasons = {str(key): why for (_, key), why in left_out.items()}
     for name in sorted(encoder.part(MetadataWriter).node_attributes - TRANSIENT_NODE_ATTRIBUTES):
         reasons[name] = "it is an attribute of a node. Put it in node.meta."
@@ -74,7 +72,7 @@ def encode(root: Any, options: Options, *, canonical: bool = False) -> Encoded:
     return Encoded(encoder.tables, views, reasons)
 
 
-def _encode_structure(encoder: Encoder, root: Any, graphs_first: list[fx.Graph] | None) -> None:
+def _encode_structure(encoder: Encoder, root: object, graphs_first: list[fx.Graph] | None) -> None:
     try:
         state = externals.state_of(root) if encoder.options.tensors == "external" else None
         if state is not None:
@@ -83,16 +81,24 @@ def _encode_structure(encoder: Encoder, root: Any, graphs_first: list[fx.Graph] 
         encoder.items(graphs_first or ())
         encoder.tables.root = encoder.value(root)
     except RecursionError:
-        raise UnsupportedValueError("it is nested too deeply. Flatten its modules or containers.") from None
+        raise UnsupportedValueError("it is nested too deeply", remedy="Flatten its modules or containers.") from None
     if state is not None:
         externals.leave_out_externals(encoder, state)
     encoder.part(SymbolWriter).write_facts()
     encoder.tables.end_structure()
 
 
-def warn_left_out(left_out: dict[str, str], stacklevel: int) -> None:
+def warn_left_out(left_out: dict[str, str]) -> None:
     if left_out:
         reasons = " ".join(f"{key!r}: {reason}" for key, reason in left_out.items())
-        warnings.warn(
-            f"metadata was left out under the keys {list(left_out)}. {reasons}", MetadataWarning, stacklevel + 1
-        )
+        message = f"metadata was left out under the keys {list(left_out)}. {reasons}"
+        warnings.warn(message, MetadataWarning, stacklevel=_own_frames())
+
+
+def _own_frames() -> int:
+    """How many frames up the caller of the library is."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return len(list(itertools.takewhile("graphpickle".__eq__, packages)))

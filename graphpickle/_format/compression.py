@@ -21,6 +21,7 @@ _FLOAT_CODECS = {
 }
 _WIDTHS = {PLANES_16: 2, PLANES_32: 4}
 _PLANE_LENGTHS = struct.Struct("<IIII")
+_ONE_SEGMENT_OF_LONG_SIZE = b"\xe0"
 _SAMPLE = 8192
 _WORTHWHILE = 0.97  # a smaller gain is not worth decoding
 
@@ -46,6 +47,16 @@ def compress_frame(data: bytes, level: int) -> bytes:
     return zstandard.ZstdCompressor(level=level).compress(data)
 
 
+def uncompressed_frame(data: bytes) -> bytes:
+    """A zstd frame of raw blocks. The library has no level that leaves zeros as they are."""
+    parts = [zstandard.FRAME_HEADER, _ONE_SEGMENT_OF_LONG_SIZE, len(data).to_bytes(8, "little")]
+    for start in range(0, len(data), zstandard.BLOCKSIZE_MAX):
+        block = data[start : start + zstandard.BLOCKSIZE_MAX]
+        is_last = start + len(block) == len(data)
+        parts += (len(block) << 3 | is_last).to_bytes(3, "little"), block
+    return b"".join(parts)
+
+
 def decompress(stored: memoryview, length: int) -> bytes:
     """Exactly `length` bytes, whatever the zstd frame claims."""
     try:
@@ -59,8 +70,10 @@ def decompress(stored: memoryview, length: int) -> bytes:
 def encode_chunk(raw: memoryview, dtype: str) -> tuple[int, list[bytes | memoryview]]:
     """The codec that suits the chunk, and the parts to store."""
     codec = _FLOAT_CODECS.get(dtype, ZSTD) if len(raw) % 4 == 0 else ZSTD
-    parts = [_contexts.general.compress(raw)] if codec == ZSTD else _encode_planes(raw, _WIDTHS[codec])
-    return (codec, parts) if sum(map(len, parts)) < len(raw) * _WORTHWHILE else (RAW, [raw])  # type: ignore[return-value]
+    parts: list[bytes | memoryview] = (
+        [_contexts.general.compress(raw)] if codec == ZSTD else _encode_planes(raw, _WIDTHS[codec])
+    )
+    return (codec, parts) if sum(map(len, parts)) < len(raw) * _WORTHWHILE else (RAW, [raw])
 
 
 def decode_chunk(codec: int, stored: memoryview, out: memoryview) -> None:
@@ -89,6 +102,8 @@ def _encode_plane(plane: memoryview) -> bytes | memoryview:
 
 
 def _decode_planes(stored: memoryview, width: int, out: memoryview) -> None:
+    if len(stored) < _PLANE_LENGTHS.size:
+        raise InvalidPayloadError("a chunk of tensor data is too short to hold planes")
     lengths = _PLANE_LENGTHS.unpack_from(stored)
     start = _PLANE_LENGTHS.size
     if start + sum(lengths) != len(stored):

@@ -1,13 +1,15 @@
 """The outer layer of a payload: header, frames, chunks of tensor data, their index, and the footer."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest as checksum
 
-from graphpickle._format import compression, packing
+from graphpickle._format import compression, documents, packing
+from graphpickle._format.files import Write
 from graphpickle._format.foreign import foreign_error
+from graphpickle._format.schema import FEATURES
 from graphpickle._format.sources import Source
 from graphpickle._version import __version__
 from graphpickle.errors import DamagedPayloadError, FormatVersionError, InvalidPayloadError, PayloadError
@@ -16,21 +18,21 @@ from graphpickle.options import Limits
 MAGIC = b"\x89GPK\r\n\x1a\n"
 END_MAGIC = b"\x89GPK end"
 FORMAT_VERSION = 1
-KNOWN_FEATURES: frozenset[str] = frozenset()
 ALIGNMENT = 64
 STRUCTURE, METADATA = "structure", "metadata"
+PADDING = "padding"
 
 _PREFIX = struct.Struct("<8sII")  # magic, format version, header length
 _CHECKSUM = struct.Struct("<Q")
 _INDEX_ROW = struct.Struct("<IBQ")  # stored length, codec, checksum
 _FOOTER = struct.Struct("<QQQ")  # length of the data, number of chunks, checksum of the index
 _FOOTER_SIZE = _FOOTER.size + _CHECKSUM.size + len(END_MAGIC)
-_FREE_BYTES = 4 << 20  # a frame this small may compress as well as it likes
+_FRAME_FIELDS = ((str,), (int,), (int,), (int,))
 _MAX_HEADER = 1 << 20
 _MAX_ZSTD_RATIO = 1 << 15  # a block of 128 KiB takes at least four bytes
 
 
-class Frame(NamedTuple):
+class StoredFrame(NamedTuple):
     offset: int
     stored_length: int
     length: int
@@ -55,19 +57,24 @@ def padding(length: int) -> int:
 
 
 def write_container(
-    write: Callable[[bytes | memoryview], object],
+    write: Write,
     torch_version: str,
     frames: dict[str, bytes],
     level: int,
     chunks: Iterable[EncodedChunk],
+    features: Iterable[str] = (),
+    least_bytes: int = 0,
 ) -> None:
     """Write front to back. The index follows the chunks, so that they need not be held, nor the file seek."""
     stored = {kind: compression.compress_frame(data, level) for kind, data in frames.items()}
-    header = packing.pack(
+    if (missing := least_bytes - sum(map(len, stored.values()))) > 0:
+        frames = {**frames, PADDING: bytes(missing)}
+        stored[PADDING] = compression.uncompressed_frame(frames[PADDING])
+    header = documents.pack(
         {
             "writer": __version__,
             "torch": torch_version,
-            "features": [],
+            "features": sorted(features),
             "frames": [(kind, len(data), len(frames[kind]), checksum(data)) for kind, data in stored.items()],
         }
     )
@@ -92,7 +99,7 @@ class Container:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.frames: dict[str, Frame] = {}
+        self.frames: dict[str, StoredFrame] = {}
         header_checksum, frames_end = self._read_header()
         self.data_start = frames_end + padding(frames_end)
         self._read_footer(header_checksum)
@@ -106,16 +113,17 @@ class Container:
             raise DamagedPayloadError(f"the {kind} frame fails its checksum")
         return stored
 
-    def frame(self, kind: str, limits: Limits) -> bytes:
-        """A frame's bytes, checked and decompressed."""
+    def check_frame_length(self, kind: str, limits: Limits) -> None:
         frame = self.frames[kind]
         read_so_far = self.frames[STRUCTURE].length if kind == METADATA else 0
         limits.enforce("max_decompressed_bytes", read_so_far + frame.length)
         if frame.length > frame.stored_length * _MAX_ZSTD_RATIO:
             raise InvalidPayloadError(f"the {kind} frame declares more bytes than it can hold")
-        # One byte of msgpack can become seventy of Python objects, before any table can be checked.
-        limits.enforce("max_compression_ratio", (frame.length - _FREE_BYTES) // max(frame.stored_length, 1))
-        return compression.decompress(self.stored_frame(kind), frame.length)
+
+    def frame(self, kind: str, limits: Limits) -> bytes:
+        """A frame's bytes, checked and decompressed."""
+        self.check_frame_length(kind, limits)
+        return compression.decompress(self.stored_frame(kind), self.frames[kind].length)
 
     def chunks(self) -> list[StoredChunk]:
         index = self.source.read(self.data_start + self.data_length, self.chunk_count * _INDEX_ROW.size)
@@ -142,23 +150,26 @@ class Container:
         if checksum(front[: _PREFIX.size] + header) != expected:
             cut = len(header) < length and not self._ends_properly()
             raise DamagedPayloadError("it is truncated inside its header" if cut else "the header fails its checksum")
-        return expected, self._parse_header(packing.unpack(header), start + length)
+        return expected, self._parse_header(header, start + length)
 
-    def _parse_header(self, header: dict, offset: int) -> int:
+    def _parse_header(self, data: bytes, offset: int) -> int:
+        header = packing.document_of(data, "writer", "torch")
         self.writer, self.torch_version = header["writer"], header["torch"]
         if not all(type(text) is str and text.isprintable() for text in (self.writer, self.torch_version)):
             raise InvalidPayloadError("the versions in the header are not plain text")
         upgrade = f"Upgrade to graphpickle {self.writer} or later, which wrote it; this is {__version__}."
         if self.format_version != FORMAT_VERSION:
             raise FormatVersionError(
-                f"the payload has format version {self.format_version}, and only {FORMAT_VERSION} is known. {upgrade}"
+                f"the payload has format version {self.format_version}, and only {FORMAT_VERSION} is known",
+                remedy=upgrade,
             )
-        if unknown := sorted(set(header["features"]) - KNOWN_FEATURES):
-            raise FormatVersionError(f"the payload needs the features {unknown!r}. {upgrade}")
-        for kind, *numbers in header["frames"]:
-            if kind in self.frames or not all(type(number) is int and number >= 0 for number in numbers):
+        features = packing.checked_items(header.get("features"), (str,), "required features")
+        if unknown := sorted(set(features) - set(FEATURES.values())):
+            raise FormatVersionError(f"the payload needs the features {unknown!r}", remedy=upgrade)
+        for kind, *numbers in packing.checked_rows(header.get("frames"), _FRAME_FIELDS, "header's frames"):
+            if kind in self.frames or min(numbers) < 0:
                 raise InvalidPayloadError("the header's list of frames is malformed")
-            self.frames[kind] = frame = Frame(offset, *numbers)
+            self.frames[kind] = frame = StoredFrame(offset, *numbers)
             offset += frame.stored_length
             if offset > self.source.size:
                 raise DamagedPayloadError(f"it is truncated inside its {kind!r} frame")

@@ -5,7 +5,7 @@ import errno
 import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,6 +13,7 @@ from graphpickle._format.pages import start_writing_back
 from graphpickle.errors import FileError, MissingFileError, UsageError
 
 PathLike = str | bytes | os.PathLike
+Write = Callable[[bytes | memoryview], object]
 
 _WRITE_BACK_BYTES = 8 << 20
 _REMEDIES = {
@@ -26,7 +27,7 @@ _REMEDIES = {
 def clean_path(path: PathLike) -> Path:
     text = os.fsdecode(path)
     if not text or "\0" in text:
-        raise UsageError(f"{text!r} is not a path. Name a file.")
+        raise UsageError(f"{text!r} is not a path", remedy="Name a file.")
     return Path(os.path.expanduser(text))
 
 
@@ -40,7 +41,7 @@ def file_errors(action: str, name: object) -> Iterator[None]:
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Check the file and try again.")
         kind = MissingFileError if error.errno == errno.ENOENT else FileError
-        ours = kind(f"cannot {action} {str(name)!r}: {error.strerror or error}. {remedy}")
+        ours = kind(f"cannot {action} {str(name)!r}: {error.strerror or error}", remedy=remedy, path=str(name))
         ours.errno = error.errno
         raise ours from error
 
@@ -90,7 +91,40 @@ def _mode_of(path: Path) -> int | None:
         return None
 
 
-def write_fully(file: Any, data: bytes | memoryview) -> None:
+def require_binary_file(file: object, method: str, remedy: str) -> None:
+    reopen = f"Open it in mode '{method[0]}b'."
+    if not hasattr(file, method):
+        raise UsageError(f"expected a path or a binary file, not {type(file).__name__}", remedy=remedy)
+    if isinstance(file, io.TextIOBase):
+        raise UsageError("the file is open in text mode", remedy=reopen)
+    if getattr(file, "closed", False):
+        raise UsageError("the file is closed", remedy=reopen)
+    # A subclass that defines only read() or write() inherits the answer "no", so only an open mode is believed.
+    can = getattr(file, "readable" if method == "read" else "writable", None)
+    if isinstance(getattr(file, "raw", file), io.FileIO) and can is not None and not can():
+        raise UsageError(f"the file is not open to {method}", remedy=reopen)
+
+
+def writer_to(file: PathLike | BinaryIO) -> contextlib.AbstractContextManager[Write]:
+    """An open file is checked at once. A path is not touched until the block is entered."""
+    if isinstance(file, str | bytes | os.PathLike):
+        return _path_writer(file)
+    require_binary_file(file, "write", "The object comes first: dump(obj, file).")
+
+    def write(data: bytes | memoryview) -> None:
+        with file_errors("write", getattr(file, "name", "the file")):
+            _write_fully(file, data)
+
+    return contextlib.nullcontext(write)
+
+
+@contextlib.contextmanager
+def _path_writer(path: PathLike) -> Iterator[Write]:
+    with atomic_write(path) as file:
+        yield lambda data: _write_fully(file, data)
+
+
+def _write_fully(file: BinaryIO, data: bytes | memoryview) -> None:
     """A raw file may take less than it is given. An unknown one may keep it, so it gets a copy of tensor memory."""
     if not isinstance(file, io.RawIOBase):
         file.write(data if isinstance(file, io.BufferedWriter | io.BufferedRandom | io.BytesIO) else bytes(data))

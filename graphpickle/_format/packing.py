@@ -1,20 +1,26 @@
-"""Tables to msgpack and back."""
+"""Tables to frames and back. What is unpacked has the shape and the types that tables.py declares."""
 
+import functools
+import operator
+import types
+import typing
 from typing import Any
 
-import msgpack
 import numpy as np
 
+from graphpickle._format.budget import BYTE, MICROSECOND, Budget
+from graphpickle._format.documents import pack, unpack
 from graphpickle._format.tables import COLUMN_TABLES, ROW_TABLES, Call, Graph, ModuleMetadata, NodeMetadata, Tables
+from graphpickle.errors import InvalidPayloadError
 
+Types = tuple[type, ...]
 
-def pack(document: object) -> bytes:
-    # A Python string may hold lone surrogates, as file names in stack traces do.
-    return msgpack.packb(document, unicode_errors="surrogatepass")
-
-
-def unpack(data: bytes | memoryview) -> Any:
-    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+_COLUMN = 10 * MICROSECOND
+_COLUMN_ITEM = 40 * BYTE
+_NONE = type(None)
+_GRAPH_FIELDS = ((tuple,), (bytes,), (bytes,), (int, _NONE), (bool,))
+_NODE_METADATA_FIELDS = ((tuple,), (bytes,), (dict,))
+_EXTERNAL_FIELDS = ((str,), (int, _NONE))
 
 
 def pack_column(column: list[int]) -> bytes:
@@ -25,7 +31,10 @@ def pack_column(column: list[int]) -> bytes:
     return zigzag.view(np.uint8).reshape(-1, 4).T.tobytes()
 
 
-def unpack_column(data: bytes) -> list[int]:
+def unpack_column(data: object, budget: Budget) -> list[int]:
+    if type(data) is not bytes or len(data) % 4:
+        raise InvalidPayloadError("a column is malformed")
+    budget.spend(_COLUMN + len(data) // 4 * _COLUMN_ITEM)
     zigzag = np.frombuffer(data, np.uint8).reshape(4, -1).T.copy().view("<u4").ravel()
     steps = (zigzag >> 1).view("<i4") ^ -(zigzag & 1).view("<i4")
     return steps.cumsum(dtype="<i4").tolist()
@@ -43,16 +52,20 @@ def pack_structure(tables: Tables) -> bytes:
     return pack(document)
 
 
-def unpack_structure(data: bytes) -> Tables:
-    document = unpack(data)
-    tables = Tables(root=document["root"], needs_fake_values=document["needs_fake_values"])
-    _extend_shared_tables(tables, document)
-    tables.calls = list(map(Call._make, document["calls"]))
+def unpack_structure(data: bytes, budget: Budget) -> Tables:
+    document = document_of(data, "root", "needs_fake_values", "calls", "graphs", "externals")
+    tables = Tables(root=document["root"], needs_fake_values=bool(document["needs_fake_values"]))
+    graphs = checked_rows(document["graphs"], _GRAPH_FIELDS, "graphs")
+    # Only names that differ can become nodes.
+    budget.allow_nodes(sum(len(set(checked_items(names, (str,), "node names"))) for names, *_ in graphs))
     tables.graphs = [
-        Graph(list(names), unpack_column(calls), unpack_column(inputs), codegen, public)
-        for names, calls, inputs, codegen, public in document["graphs"]
+        Graph(list(names), unpack_column(calls, budget), unpack_column(inputs, budget), codegen, public)
+        for names, calls, inputs, codegen, public in graphs
     ]
-    tables.externals = None if document["externals"] is None else list(document["externals"])
+    _extend_shared_tables(tables, document, budget)
+    tables.calls = _named_rows(document["calls"], Call, "calls")
+    if document["externals"] is not None:
+        tables.externals = list(checked_rows(document["externals"], _EXTERNAL_FIELDS, "externals"))
     tables.end_structure()
     return tables
 
@@ -67,18 +80,30 @@ def pack_metadata(tables: Tables) -> bytes:
     return pack(document)
 
 
-def unpack_metadata(data: bytes, tables: Tables) -> None:
-    document = unpack(data)
-    _extend_shared_tables(tables, document)
-    tables.node_metadata = [
-        NodeMetadata(list(key_sets), unpack_column(chosen), {key: unpack_column(c) for key, c in columns.items()})
-        for key_sets, chosen, columns in document["nodes"]
-    ]
-    tables.module_metadata = list(map(ModuleMetadata._make, document["modules"]))
+def unpack_metadata(data: bytes, tables: Tables, budget: Budget) -> None:
+    document = document_of(data, "nodes", "modules")
+    _extend_shared_tables(tables, document, budget)
+    for key_sets, chosen, columns in checked_rows(document["nodes"], _NODE_METADATA_FIELDS, "metadata"):
+        for keys in (*key_sets, tuple(columns)):
+            checked_items(keys, (str,), "metadata keys")
+        unpacked = {key: unpack_column(column, budget) for key, column in columns.items()}
+        tables.node_metadata.append(NodeMetadata(list(key_sets), unpack_column(chosen, budget), unpacked))
+    tables.module_metadata = _named_rows(document["modules"], ModuleMetadata, "modules' metadata")
 
 
-def _shared_tables(tables: Tables, *, metadata: bool) -> dict[str, Any]:
-    document = {}
+def pay_for_columns(tables: Tables, budget: Budget) -> None:
+    """What unpacking the columns of these tables will spend."""
+    columns = [getattr(tables, name) for name in COLUMN_TABLES]
+    for graph in tables.graphs:
+        columns += graph.calls, graph.inputs
+    for metadata in tables.node_metadata:
+        columns += metadata.node_key_sets, *metadata.columns.values()
+    # A column of the shared tables may lie in both frames.
+    budget.spend(sum(map(len, columns)) * _COLUMN_ITEM + (len(columns) + len(COLUMN_TABLES)) * _COLUMN)
+
+
+def _shared_tables(tables: Tables, *, metadata: bool) -> dict[str, object]:
+    document: dict[str, object] = {}
     for name, length in tables.structure_lengths.items():
         rows = getattr(tables, name)[length:] if metadata else getattr(tables, name)[:length]
         if rows:
@@ -86,10 +111,55 @@ def _shared_tables(tables: Tables, *, metadata: bool) -> dict[str, Any]:
     return document
 
 
-def _extend_shared_tables(tables: Tables, document: dict[str, Any]) -> None:
+def _extend_shared_tables(tables: Tables, document: dict[str, Any], budget: Budget) -> None:
     for name, row_type in ROW_TABLES.items():
-        rows = document.get(name, ())
-        getattr(tables, name).extend(map(row_type._make, rows) if row_type else rows)
+        if name in document:
+            rows = _named_rows(document[name], row_type, name) if row_type else _tagged_rows(document[name], name)
+            getattr(tables, name).extend(rows)
     for name in COLUMN_TABLES:
         if name in document:
-            getattr(tables, name).extend(unpack_column(document[name]))
+            getattr(tables, name).extend(unpack_column(document[name], budget))
+
+
+def document_of(data: bytes, *required: str) -> dict[str, Any]:
+    document = unpack(data)
+    if type(document) is not dict or not all(key in document for key in required):
+        raise InvalidPayloadError(f"a frame or the header is no map with the keys {list(required)}")
+    return document
+
+
+def checked_items(items: object, allowed: Types, what: str) -> tuple[Any, ...]:
+    if type(items) is not tuple or not set(map(type, items)).issubset(allowed):
+        raise InvalidPayloadError(f"the {what} are malformed")
+    return items
+
+
+def checked_rows(rows: object, fields: tuple[Types, ...], what: str) -> tuple[Any, ...]:
+    """Rows of one length. `fields` has the types that are allowed in each position."""
+    rows = checked_items(rows, (tuple,), what)
+    if not set(map(len, rows)) <= {len(fields)}:
+        raise InvalidPayloadError(f"the {what} are malformed")
+    for column, allowed in zip(zip(*rows, strict=True), fields, strict=False):
+        checked_items(column, allowed, what)
+    return rows
+
+
+def _named_rows(rows: object, row_type: Any, what: str) -> list[Any]:
+    return list(map(row_type._make, checked_rows(rows, _field_types(row_type), what)))
+
+
+def _tagged_rows(rows: object, what: str) -> tuple[Any, ...]:
+    rows = checked_items(rows, (tuple,), what)
+    if not all(rows):
+        raise InvalidPayloadError(f"one of the {what} is empty")
+    checked_items(tuple(map(operator.itemgetter(0), rows)), (str,), f"tags of the {what}")
+    return rows
+
+
+@functools.cache
+def _field_types(row_type: type) -> tuple[Types, ...]:
+    """From the annotations of a NamedTuple. The items of a tuple are left to the validator."""
+    return tuple(
+        typing.get_args(hint) if isinstance(hint, types.UnionType) else (typing.get_origin(hint) or hint,)
+        for hint in row_type.__annotations__.values()
+    )

@@ -1,15 +1,19 @@
 """Random access to a payload's bytes, in memory or in a file."""
 
 import contextlib
+import inspect
 import io
 import mmap
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
-from graphpickle._format.files import clean_path, file_errors
+from graphpickle._format.files import clean_path, file_errors, require_binary_file
 from graphpickle.errors import DamagedPayloadError, UsageError
+
+_READ_BYTES = 1 << 20
+_DECOMPRESSING = ("gzip", "bz2", "lzma", "zipfile", "compression")  # the modules of such files
 
 
 class Source:
@@ -34,12 +38,12 @@ class Source:
 class StreamSource(Source):
     """A payload from the current position of a seekable file to its end."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, name: object, start: int, end: int) -> None:
+        self._file, self._name, self._start = file, name, start
         self._lock = threading.Lock()
-        self._start = file.tell()
-        file.seek(0, os.SEEK_END)
-        self.size = file.tell() - self._start
+        is_stub = getattr(type(file), "readinto", None) is io.RawIOBase.readinto
+        self._read_into = None if is_stub else getattr(file, "readinto", None)
+        self.size = max(0, end - start)
 
     def read(self, offset: int, length: int) -> memoryview:
         out = memoryview(bytearray(max(0, min(length, self.size - offset))))
@@ -48,7 +52,8 @@ class StreamSource(Source):
 
     def read_into(self, offset: int, out: memoryview) -> None:
         while len(out):
-            count = self._read_some(self._start + offset, out)
+            with file_errors("read", self._name):
+                count = self._read_some(self._start + offset, out)
             if not count:
                 raise DamagedPayloadError("the file shrank while it was being read")
             offset, out = offset + count, out[count:]
@@ -56,19 +61,27 @@ class StreamSource(Source):
     def _read_some(self, position: int, out: memoryview) -> int:
         with self._lock:
             self._file.seek(position)
-            return self._file.readinto(out)
+            if self._read_into is not None:
+                return self._read_into(out)
+            data = self._file.read(len(out))
+        out[: len(data)] = data
+        return len(data)
 
 
 class FileSource(StreamSource):
-    """A payload in a file of the operating system, which many threads can read at once."""
+    """A payload in a file of the operating system."""
 
     def _read_some(self, position: int, out: memoryview) -> int:
-        return os.preadv(self._file.fileno(), [out], position)
+        # No portable call lets threads read one file at once, and a forked child shares the file's position.
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [out], position)
+        return super()._read_some(position, out)
 
     def map(self) -> memoryview | None:
         if self._start % 64:  # tensors would not be aligned
             return None
-        return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))[self._start :]
+        with file_errors("map", self._name):
+            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))[self._start :]
 
 
 def memory_source(data: Any) -> Source:
@@ -76,7 +89,7 @@ def memory_source(data: Any) -> Source:
         return Source(data)
     except TypeError:
         raise UsageError(
-            f"a payload is bytes or a buffer, not {type(data).__name__}. For a path or a file, use load()."
+            f"a payload is bytes or a buffer, not {type(data).__name__}", remedy="For a path or a file, use load()."
         ) from None
 
 
@@ -85,12 +98,13 @@ def file_source(file: Any) -> Iterator[Source]:
     """The payload at a path, or in an open binary file."""
     if isinstance(file, str | os.PathLike):
         path = clean_path(file)
-        with file_errors("read", path), open(path, "rb", buffering=0) as opened:
-            yield _stream_source(opened)
+        with file_errors("read", path):
+            opened = open(path, "rb", buffering=0)  # noqa: SIM115  (the caller's own errors are not the file's)
+        with opened:
+            yield _stream_source(opened, path)
         return
     require_binary_file(file, "read", "For a payload in memory, use loads().")
-    with file_errors("read", getattr(file, "name", "the file")):
-        yield _stream_source(file)
+    yield _stream_source(file, getattr(file, "name", "the file"))
 
 
 @contextlib.contextmanager
@@ -102,20 +116,42 @@ def any_source(data_or_file: Any) -> Iterator[Source]:
             yield source
 
 
-def require_binary_file(file: Any, method: str, hint: str) -> None:
-    mode = f"'{method[0]}b'"
-    if not hasattr(file, method):
-        raise UsageError(f"expected a path or a binary file, not {type(file).__name__}. {hint}")
-    if isinstance(file, io.TextIOBase):
-        raise UsageError(f"the file is open in text mode. Open it in mode {mode}.")
-    if getattr(file, "closed", False):
-        raise UsageError(f"the file is closed. Open it in mode {mode}.")
-    if isinstance(file, io.IOBase) and not (file.readable() if method == "read" else file.writable()):
-        raise UsageError(f"the file is not open to {method}. Open it in mode {mode}.")
+def _stream_source(file: BinaryIO, name: object) -> Source:
+    with file_errors("read", name):
+        # A wrapper such as GzipFile also has a fileno(), but of other bytes.
+        if type(getattr(file, "raw", file)) is io.FileIO and file.seekable():
+            return FileSource(file, name, file.tell(), file.seek(0, os.SEEK_END))
+        if (bounds := _bounds(file)) is not None:
+            return StreamSource(file, name, *bounds)
+        return Source(_read_to_end(file))
 
 
-def _stream_source(file: BinaryIO) -> Source:
-    if not (isinstance(file, io.IOBase) and file.seekable() and hasattr(file, "readinto")):
-        return memory_source(file.read())
-    # A wrapper such as GzipFile also has a fileno(), but of other bytes.
-    return FileSource(file) if type(getattr(file, "raw", file)) is io.FileIO else StreamSource(file)
+def _bounds(file: BinaryIO) -> tuple[int, int] | None:
+    """The position and the end of a file that can seek. One that decompresses says it can, even on a pipe."""
+    if type(file).__module__.partition(".")[0] in _DECOMPRESSING or not isinstance(file, io.IOBase):
+        return None
+    try:
+        if not file.seekable():
+            return None
+        start = file.tell()
+        file.seek(0, os.SEEK_END)
+        return start, file.tell()
+    except (io.UnsupportedOperation, AttributeError, ValueError):
+        return None
+
+
+def _read_to_end(file: BinaryIO) -> bytearray:
+    """read() may return less than it could, and may insist on a size or take none."""
+    data = bytearray()
+    takes_size = _takes_an_argument(file.read)
+    while part := file.read(_READ_BYTES) if takes_size else file.read():
+        if isinstance(part, str):
+            raise UsageError("the file is open in text mode", remedy="Open it in mode 'rb'.")
+        data += part
+        if not takes_size:
+            break
+    return data
+
+
+def _takes_an_argument(read: Callable[..., object]) -> bool:
+    return not inspect.ismethod(read) or bool(inspect.signature(read).parameters)

@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-Operand = int | str | None
-"""A string or None stands for itself; n >= 0 is values[n]; n < 0 is tensor ~n."""
+from graphpickle._format.schema import VIEWS, Mapping, ModuleState, Operand, Row, RowView, tags_of
 
-Entry = tuple[Any, ...]
-"""A tag, then its operands."""
+V = TypeVar("V", bound=RowView)
 
 Extent = int
 """A size, stride, offset or byte count: n >= 0 stands for itself; n < 0 is symbolic_numbers[~n]."""
@@ -89,7 +87,7 @@ class Tables:
     """Everything in a payload but tensor data. Metadata appends to the tables that the structure began."""
 
     root: Operand = None
-    values: list[Entry] = dataclasses.field(default_factory=list)
+    values: list[Row] = dataclasses.field(default_factory=list)
     calls: list[Call] = dataclasses.field(default_factory=list)
     graphs: list[Graph] = dataclasses.field(default_factory=list)
 
@@ -100,9 +98,9 @@ class Tables:
     tensor_storages: list[int] = dataclasses.field(default_factory=list)
     tensor_bases: list[int] = dataclasses.field(default_factory=list)  # how many tensors back; 0 for none
 
-    expressions: list[Entry] = dataclasses.field(default_factory=list)
+    expressions: list[Row] = dataclasses.field(default_factory=list)
     symbolic_numbers: list[SymbolicNumber] = dataclasses.field(default_factory=list)
-    facts: list[Entry] = dataclasses.field(default_factory=list)
+    facts: list[Row] = dataclasses.field(default_factory=list)
     settings: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # of the fake mode and ShapeEnv
 
     externals: list[tuple[str, Operand]] | None = None  # state_dict keys; None unless saved as "external"
@@ -116,7 +114,7 @@ class Tables:
         """Whatever is appended from now on belongs to the metadata frame."""
         self.structure_lengths = {name: len(getattr(self, name)) for name in (*ROW_TABLES, *COLUMN_TABLES)}
 
-    def structure_values(self) -> list[Entry]:
+    def structure_values(self) -> list[Row]:
         return self.values[: self.structure_lengths["values"]]
 
     def constant(self, operand: Operand) -> Any:
@@ -126,14 +124,49 @@ class Tables:
         return self.values[operand][1] if self.tag(operand) == "const" else NotImplemented
 
     def tag(self, operand: Operand) -> str | None:
-        """The tag of the entry behind an operand; "tensor" for a tensor; None for a string or None."""
+        """The tag of the row behind an operand; "tensor" for a tensor; None for a string or None."""
         if type(operand) is not int:
             return None
         return "tensor" if operand < 0 else self.values[operand][0]
 
-    def items(self, operand: Operand) -> Entry:
-        """The operands of the entry behind an operand."""
+    def items(self, operand: Operand) -> Row:
+        """The operands of the row behind an operand."""
         return self.values[operand][1:] if type(operand) is int and operand >= 0 else ()
+
+    def view(self, operand: Operand) -> RowView | None:
+        """The row behind an operand, with named fields. None for a tensor, a string or None."""
+        if type(operand) is not int or operand < 0:
+            return None
+        row = self.values[operand]
+        return VIEWS[row[0]](row)
+
+    def view_as(self, operand: Operand, kind: type[V]) -> V | None:
+        """Like view(), and None for a row of another tag or family."""
+        view = self.view(operand)
+        return view if isinstance(view, kind) else None
+
+    def each(self, kind: type[V]) -> Iterator[tuple[int, V]]:
+        """The structure's rows of one tag or family, each after its operand."""
+        views: dict[str, Any] = {tag: VIEWS[tag] for tag in tags_of(kind)}
+        for operand, row in enumerate(self.structure_values()):
+            if row[0] in views:
+                yield operand, views[row[0]](row)
+
+    def named(self, operand: Operand) -> dict[str, Operand]:
+        """What a mapping holds under strings; nothing for any other value."""
+        mapping = self.view_as(operand, Mapping)
+        return {key: item for key, item in mapping.pairs.items() if isinstance(key, str)} if mapping else {}
+
+    def members(self, state: ModuleState, table: str) -> dict[str, Operand]:
+        """A module's PARAMETERS, BUFFERS or CHILDREN."""
+        return self.named(state.tables.get(table))
+
+    def tensor_layout(self, tensor: int) -> Layout:
+        """`tensor` is an operand."""
+        return self.layouts[self.tensor_layouts[~tensor]]
+
+    def tensor_storage_kind(self, tensor: int) -> StorageKind:
+        return self.storage_kinds[self.storages[self.tensor_storages[~tensor]]]
 
     def nodes(self, graph: Graph) -> Iterator[tuple[str, Call, list[int]]]:
         """Each node's name, its call, and the positions of its inputs."""

@@ -93,10 +93,10 @@ def make_nested(buffer: torch.Tensor, *geometry: list[Any]) -> torch.Tensor:
     """The caller has checked that each component lies inside the buffer."""
     if is_fake(buffer):
         raise DeviceError(
-            "a nested tensor of strided layout has no fake form. Use layout=torch.jagged, or load it for real."
+            "a nested tensor of strided layout has no fake form", remedy="Use layout=torch.jagged, or load it for real."
         )
     return torch._nested_view_from_buffer(
-        buffer, *(torch.tensor(part, dtype=torch.int64) for part in geometry)
+        buffer, *(torch.tensor(part, dtype=torch.int64, device="cpu") for part in geometry)
     ).detach()
 
 

@@ -1,16 +1,21 @@
 """The ambient torch modes that would otherwise intercept a save or a load."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
+
+from graphpickle._collector import without_collector
+
+T = TypeVar("T")
 
 without_torch_function = torch._C.DisableTorchFunction
 
 
-def active_fake_mode() -> Any | None:
+def active_fake_mode() -> FakeTensorMode | None:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
 
 
@@ -27,3 +32,9 @@ def neutral_modes() -> Iterator[None]:
         if not torch.is_grad_enabled():
             stack.enter_context(torch.enable_grad())
         yield
+
+
+def run_undisturbed(work: Callable[[], T]) -> T:
+    """Run a save or a load in neutral modes, with the collector paused."""
+    with neutral_modes():
+        return without_collector(work)

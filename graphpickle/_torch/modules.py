@@ -3,31 +3,25 @@
 import functools
 import itertools
 import operator
+import os
 import threading
-from collections import OrderedDict
 from typing import Any
 
 from torch import fx, nn
 from torch.export import UnflattenedModule
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.utils import parametrize
-from torch.utils.hooks import RemovableHandle
 
+from graphpickle._format.schema import MEMBER_TABLES
 from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES, TRANSIENT_ATTRIBUTES
 
-PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
-MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
-
 _BLANK = vars(nn.Module())
-HOOK_TABLES = frozenset(name for name, value in _BLANK.items() if type(value) is OrderedDict and "hook" in name)
 CONTAINER_TYPES = {name: type(value) for name, value in _BLANK.items() if isinstance(value, dict | set)}
 _SCALARS = {name: value for name, value in _BLANK.items() if name not in CONTAINER_TYPES}
 _INTERNAL = frozenset(_BLANK) - {"training"}
 _NOT_COPIED = frozenset(_BLANK) | TRANSIENT_ATTRIBUTES
 # What recompile() makes, and the methods that copy it from __dict__.
 GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start", "__reduce__", "__reduce_package__")
-
-_compiling = threading.RLock()
 
 
 def blank_state() -> dict[str, Any]:
@@ -134,11 +128,6 @@ def names_recurrent_weights(state: dict[str, Any]) -> bool:
     return type(names) is list and all(type(layer) is list and set(map(type, layer)) == {str} for layer in names)
 
 
-def new_hook_id() -> int:
-    """An id that no hook registered later will take."""
-    return RemovableHandle(OrderedDict()).id
-
-
 def new_graph_module(cls: type, class_name: str) -> fx.GraphModule:
     module: fx.GraphModule = fx.GraphModule.__new__(cls)  # type: ignore[arg-type]
     type(module).__name__ = class_name
@@ -153,9 +142,28 @@ def attach_graph(module: fx.GraphModule, graph: fx.Graph) -> None:
     """Like `module.graph = graph`, but code is generated when it is first needed."""
     vars(module)["_graph"] = graph
     graph.owning_module = module
-    cls = instance_class(module)
+    generation = _Generation(module, instance_class(module))
     for name in GENERATED:
-        setattr(cls, name, _GeneratedOnUse(module, cls, name))
+        setattr(generation.cls, name, _GeneratedOnUse(generation, name))
+
+
+class _Generation:
+    """Generates one module's code, once, whichever threads ask for it."""
+
+    def __init__(self, module: fx.GraphModule, cls: type) -> None:
+        self.module, self.cls = module, cls
+        self._unfinished = False  # after an interrupt, or in a child that was forked meanwhile
+        self._locks: dict[int, threading.RLock] = {}  # by process: a child has not the thread that holds its parent's
+
+    def run(self) -> None:
+        with self._locks.setdefault(os.getpid(), threading.RLock()):
+            if self._unfinished or "_code" not in vars(self.module):
+                self._unfinished = True
+                self.module.recompile()
+                self._unfinished = False
+            for name in GENERATED:
+                if isinstance(vars(self.cls).get(name), _GeneratedOnUse):
+                    delattr(self.cls, name)
 
 
 class _GeneratedOnUse:
@@ -164,16 +172,11 @@ class _GeneratedOnUse:
     torch's _LazyGraphModule would run the module's hooks twice on the first call, and cannot serve for a subclass.
     """
 
-    def __init__(self, module: fx.GraphModule, cls: type, name: str) -> None:
-        self._module, self._cls, self._name = module, cls, name
+    def __init__(self, generation: _Generation, name: str) -> None:
+        self._generation, self._name = generation, name
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        with _compiling:
-            if "_code" not in vars(self._module):
-                self._module.recompile()
-            for name in GENERATED:
-                if isinstance(vars(self._cls).get(name), _GeneratedOnUse):
-                    delattr(self._cls, name)
+        self._generation.run()
         return getattr(owner if instance is None else instance, self._name)
 
 

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from torch import nn
 from torch.export import ExportedProgram
+
+from graphpickle._torch.hooks import is_input_check
 
 _FIELDS = (
     "_graph_module",
@@ -34,7 +37,7 @@ def make_program(parts: tuple[Any, ...]) -> ExportedProgram:
     return program
 
 
-def checks_inputs_by_metadata(module: Any) -> bool:
+def checks_inputs_by_metadata(module: nn.Module) -> bool:
     """Whether this is a result of .module() that compares its inputs with meta["val"] on each call."""
-    hooks = [getattr(hook, "__name__", None) for hook in module._forward_pre_hooks.values()]
-    return "_check_input_constraints_pre_hook" in hooks and "_guards_fn" not in module._modules
+    checks = any(map(is_input_check, module._forward_pre_hooks.values()))
+    return checks and "_guards_fn" not in module._modules

@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `{self.prog} --help`.")
+        raise UsageError(message, remedy=f"See `{self.prog} --help`.")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -110,7 +110,7 @@ def _convert(commands: Any) -> None:
 
 
 def _cache(commands: Any) -> None:
-    actions = _command(commands, "cache", "list, measure or empty a cache").add_subparsers(
+    actions = _command(commands, "cache", "list, measure, empty or pack a cache").add_subparsers(
         dest="action", required=True, metavar="ACTION"
     )
     for action, summary in (
@@ -118,10 +118,18 @@ def _cache(commands: Any) -> None:
         ("stats", "count the entries and their bytes"),
         ("prune", "remove expired and damaged entries"),
         ("clear", "remove every entry"),
+        ("pack", "write every entry to one file"),
+        ("unpack", "add the entries of a file that `pack` wrote"),
     ):
         parser = _command(actions, action, summary)
+        if action in ("pack", "unpack"):
+            parser.add_argument("file", metavar="OUT" if action == "pack" else "IN")
+        if action == "unpack":
+            signing = "sign the entries as this cache's own; they may then run code here"
+            parser.add_argument("--trust", action="store_true", help=signing)
         location = "a folder or URL (default: $GRAPHPICKLE_CACHE, else the user's cache folder)"
         parser.add_argument("location", metavar="LOCATION", nargs="?", help=location)
+        parser.add_argument("--cache", metavar="LOCATION", help="the same as LOCATION")
         parser.add_argument("--local-only", action="store_true", help="for a URL: only the folder in front of it")
         if action in ("list", "stats"):
             parser.add_argument("--json", action="store_true", help="print JSON")

@@ -14,7 +14,7 @@ def choose_graph(graphs: Mapping[str, T], path: str | None) -> T:
     """Without a path, the only graph that is not inside another."""
     if not graphs:
         raise UsageError(
-            "the payload holds no graph that this can use. Run `graphpickle inspect` to see what it holds."
+            "the payload holds no graph that this can use", remedy="Run `graphpickle inspect` to see what it holds."
         )
     if path is None:
         first, *others = graphs
@@ -26,4 +26,4 @@ def choose_graph(graphs: Mapping[str, T], path: str | None) -> T:
     problem = "the payload holds several graphs" if path is None else f"the payload has no graph {path!r}"
     paths = ", ".join(list(graphs)[:_MOST_PATHS_SHOWN])
     more = ", or another that `graphpickle inspect` lists" if len(graphs) > _MOST_PATHS_SHOWN else ""
-    raise UsageError(f"{problem}. Pass --graph with one of {paths}{more}.")
+    raise UsageError(f"{problem}", remedy=f"Pass --graph with one of {paths}{more}.")

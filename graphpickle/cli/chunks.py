@@ -5,8 +5,8 @@ import os
 from typing import BinaryIO
 
 from graphpickle._format import weights
-from graphpickle._format.container import StoredChunk, padding, write_container
-from graphpickle._format.payload import Payload, malformed_as_invalid
+from graphpickle._format.container import PADDING, StoredChunk, padding
+from graphpickle._format.payload import Payload, described_frames, write_payload
 from graphpickle.options import Limits, Options, Progress
 
 _THREADS = min(os.cpu_count() or 1, 8)
@@ -43,13 +43,13 @@ def recompress(payload: Payload, out: BinaryIO, options: Options, limits: Limits
         place, chunk_length, offset = places[storage, start]
         return unpacked(place, chunk_length)[offset : offset + length]
 
-    frames = {kind: container.frame(kind, limits) for kind in container.frames}
+    packed = {kind: container.frame(kind, limits) for kind in container.frames if kind != PADDING}
+    frames = described_frames(packed, payload.tables, limits)
     chunks = weights.encode_chunks(payload.tables, read, options.compress_weights, _THREADS, progress)
-    write_container(out.write, container.torch_version, frames, options.compression_level, chunks)
+    write_payload(out.write, frames, chunks, container.torch_version, options.compression_level)
 
 
 def _unpacked(payload: Payload, place: StoredChunk, length: int) -> memoryview:
     out = memoryview(bytearray(length))
-    with malformed_as_invalid():
-        weights.read_chunk(payload.container, place, out)
+    weights.read_chunk(payload.container, place, out)
     return out

@@ -54,7 +54,9 @@ def is_same_file(first: str, second: str) -> bool:
 
 def require_other_file(output: str, kept: str | None) -> None:
     if kept is not None and is_same_file(output, kept):
-        raise UsageError(f"writing {output!r} would destroy what it now holds. Name another file for the output.")
+        raise UsageError(
+            f"writing {output!r} would destroy what it now holds", remedy="Name another file for the output."
+        )
 
 
 def ending(name: str) -> str:
@@ -65,7 +67,9 @@ def output_format(name: str, chosen: str | None, formats: Sequence[str]) -> str:
     found = chosen or ending(name)
     if found not in formats:
         endings = ", ".join(f".{known}" for known in formats)
-        raise UsageError(f"the name {name!r} does not say which format to write. End it in {endings}, or pass --to.")
+        raise UsageError(
+            f"the name {name!r} does not say which format to write", remedy=f"End it in {endings}, or pass --to."
+        )
     if name == "-" and sys.stdout.isatty():
-        raise UsageError("standard output is a terminal. Name a file, or redirect it.")
+        raise UsageError("standard output is a terminal", remedy="Name a file, or redirect it.")
     return found

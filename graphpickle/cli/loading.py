@@ -84,7 +84,7 @@ def _weights_stand_alone(tables: Tables) -> bool:
 def _zero_weights(tables: Tables) -> dict[str, torch.Tensor]:
     """Laid out as the saved ones were, so that the load adopts them. Pages that are never written take no memory."""
     if not _has_plain_weights(tables):
-        raise StateDictError("the payload leaves out weights that are not plain tensors. Pass --fake.")
+        raise StateDictError("the payload leaves out weights that are not plain tensors", remedy="Pass --fake.")
     memories: dict[int, torch.UntypedStorage] = {}
     state = {}
     for key, operand in tables.externals or ():
@@ -92,11 +92,11 @@ def _zero_weights(tables: Tables) -> dict[str, torch.Tensor]:
         dtype, shape, stride, offset, _ = tables.layouts[tables.tensor_layouts[~operand]]
         storage = tables.tensor_storages[~operand]
         if min((*shape, *stride, offset)) < 0:
-            raise StateDictError("the payload leaves out weights of symbolic sizes. Pass --fake.")
+            raise StateDictError("the payload leaves out weights of symbolic sizes", remedy="Pass --fake.")
         if storage not in memories:
             nbytes = max(tables.storage_kinds[tables.storages[storage]].nbytes, 0)
             memories[storage] = torch.from_numpy(np.zeros(nbytes, np.uint8)).untyped_storage()
-        blank = torch.empty(0, dtype=torch_constant("dtype", dtype))
+        blank = torch.empty(0, dtype=torch_constant("dtype", dtype), device="cpu")
         state[key] = blank.set_(memories[storage], offset, shape, stride)  # type: ignore[call-overload]
     return state
 
@@ -106,8 +106,8 @@ def sole_graph(root: Any) -> Captured:
     found = list({id(graph): graph for _, graph in graphs_in(root)}.values())
     if len(found) != 1:
         raise ConversionError(
-            f"the payload holds {len(found)} GraphModules or ExportedPrograms, and this needs exactly one. "
-            "Load it in Python, and save the one that you mean to a file of its own."
+            f"the payload holds {len(found)} GraphModules or ExportedPrograms, and this needs exactly one",
+            remedy="Load it in Python, and save the one that you mean to a file of its own.",
         )
     return found[0]
 

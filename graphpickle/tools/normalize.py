@@ -30,8 +30,8 @@ def graph_module_of(gm: object, caller: str) -> fx.GraphModule:
         return gm.module()
     if not isinstance(gm, fx.GraphModule):
         raise UsageError(
-            f"{caller} takes a GraphModule or an ExportedProgram, not {type(gm).__name__}. "
-            "Capture a model with torch.fx.symbolic_trace or torch.export.export first."
+            f"{caller} takes a GraphModule or an ExportedProgram, not {type(gm).__name__}",
+            remedy="Capture a model with torch.fx.symbolic_trace or torch.export.export first.",
         )
     return gm
 

@@ -6,7 +6,7 @@ import torch
 
 import graphpickle
 from graphpickle import Options
-from graphpickle._format import packing
+from graphpickle._format import documents
 from graphpickle._format.container import Container, EncodedChunk, checksum, write_container
 from graphpickle._format.sources import Source
 from tests.cli import models
@@ -40,7 +40,7 @@ def rewritten(value, chunks, **structure):
     """A payload whose checksums hold, whatever it says."""
     container = Container(Source(graphpickle.dumps(value)))
     frames = {kind: container.frame(kind, graphpickle.Limits()) for kind in container.frames}
-    frames["structure"] = packing.pack({**packing.unpack(frames["structure"]), **structure})
+    frames["structure"] = documents.pack({**documents.unpack(frames["structure"]), **structure})
     with open("a.gpk", "wb") as file:
         write_container(file.write, "2", frames, 3, [EncodedChunk(1, [part], checksum(part)) for part in chunks])
 

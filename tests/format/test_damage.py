@@ -87,10 +87,10 @@ def test_a_newer_format_says_which_version_is_needed(monkeypatch):
 
 
 def test_an_unknown_required_feature_is_named(monkeypatch):
-    pack = container.packing.pack
+    pack = container.documents.pack
     with monkeypatch.context() as newer:
         newer.setattr(
-            container.packing, "pack", lambda d: pack({**d, "features": ["holograms"]} if "features" in d else d)
+            container.documents, "pack", lambda d: pack({**d, "features": ["holograms"]} if "features" in d else d)
         )
         payload = gp.dumps(1)
     with pytest.raises(gp.FormatVersionError, match="holograms"):

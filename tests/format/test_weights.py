@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import graphpickle as gp
 from graphpickle._format import packing, planes
+from graphpickle._format.budget import Budget
 from graphpickle._format.weights import CHUNK_BYTES, SMALL_BYTES
 from tests.support.payloads import documents_of, sealed
 
@@ -73,7 +74,7 @@ def test_a_forged_window_is_refused(window):
 
 @given(st.lists(st.integers(-(2**31), 2**31 - 1)))
 def test_columns(column):
-    assert packing.unpack_column(packing.pack_column(column)) == column
+    assert packing.unpack_column(packing.pack_column(column), Budget(gp.Limits(), 0)) == column
 
 
 def test_noise_stays_raw():

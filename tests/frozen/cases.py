@@ -23,8 +23,8 @@ from torch.fx.tensor_type import TensorType
 from torch.utils import _pytree as pytree
 
 import graphpickle as gp
+from graphpickle._codec.torch_private.triton_kernels import TableEntry
 from graphpickle._torch.tensors import make_tracked
-from graphpickle._torch.triton_kernels import TableEntry
 from tests.inputs.hard_graphs import CASES, Holder, via_dynamo
 from tests.support.payloads import with_tables_changed
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import graphpickle as gp
-from graphpickle._format import compression, grammar, tables
+from graphpickle._format import compression, schema, tables
 from graphpickle._format.container import Container
 from graphpickle._format.sources import Source
 from tests.frozen.cases import FOLDER, GRAPHS, VALUES, results
@@ -50,7 +50,7 @@ def test_raw_weights_can_be_mapped():
 def test_they_cover_the_format():
     payloads = [path.read_bytes() for path in FOLDER.glob("*.gpk")]
     every = [tables_of(payload) for payload in payloads]
-    assert {entry[0] for t in every for entry in t.values} == {*grammar.LITERAL_TAGS, *grammar.COMPOSITE_TAGS}
+    assert {entry[0] for t in every for entry in t.values} == {*schema.LITERAL_TAGS, *schema.COMPOSITE_TAGS}
     assert {call.op for t in every for call in t.calls} == set(tables.NODE_OPS)
     assert {kind.source for t in every for kind in t.storage_kinds} == {"data", "fake", "external", "meta"}
     assert {"range", "hint", "source", "replacement", "divisible", "guard", "axiom", "assertion"} <= {

@@ -11,7 +11,7 @@ import zstandard
 from xxhash import xxh3_64_intdigest
 
 import graphpickle as gp
-from graphpickle._format import grammar
+from graphpickle._format import schema
 from graphpickle._format.validate import symbols as validate_symbols
 from tests.frozen.cases import FOLDER
 from tests.support.processes import REPOSITORY
@@ -91,4 +91,4 @@ def test_nodes():
 
 def test_every_tag_and_fact_is_described():
     described = set(re.findall(r"`(\w+)`", (REPOSITORY / "docs/format.md").read_text()))
-    assert {*grammar.LITERAL_TAGS, *grammar.COMPOSITE_TAGS, *validate_symbols.FACTS} - described == set()
+    assert {*schema.LITERAL_TAGS, *schema.COMPOSITE_TAGS, *validate_symbols.FACTS} - described == set()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import traceback
 import warnings
 
 import torch
@@ -14,6 +15,7 @@ from tests.support.payloads import documents_of, sealed
 _NUMBERS = (0, 1, -1, 2, 3, 7, 64, 255, 2**31, 2**40, 2**62, 2**63 - 1, -(2**63))
 _OTHERS = (None, True, 0.5, float("nan"), "", "cuda", "meta", "__class__", "a\n1/0", b"", b"\1\0\0\0", [], [[]], {})
 _LIMITS = gp.Limits(max_tensor_bytes=1 << 28, max_values=1_000_000, max_decompressed_bytes=1 << 26)
+_TRUSTED = "tests.inputs.hard_graphs"
 _SKIPPED = ("deep_chain", "flex_attention_score_mod")
 
 
@@ -94,7 +96,12 @@ def loads_or_refuses(payload, *, fake=False, meta=True):
         warnings.simplefilter("ignore")
         try:
             gp.inspect(payload)
-            gp.loads(payload, fake=fake, meta=meta, trusted=["tests.inputs.hard_graphs"], limits=_LIMITS)
-        except gp.GraphPickleError:
+            gp.loads(payload, fake=fake, meta=meta, trusted=[_TRUSTED], limits=_LIMITS)
+        except (gp.PayloadError, gp.UntrustedError, gp.MissingNameError, gp.StateDictError, gp.DeviceError):
+            return False
+        except Exception as error:
+            # A trusted class may make what it likes of a changed state.
+            if not any(frame.f_globals["__name__"] == _TRUSTED for frame, _ in traceback.walk_tb(error.__traceback__)):
+                raise
             return False
     return True

@@ -14,6 +14,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 from torch.utils._pytree import GetAttrKey, tree_structure
 
 import graphpickle as gp
+from graphpickle._format.tables import ModuleMetadata
 from tests.support.payloads import with_tables_changed, with_text_replaced
 from tests.support.round_trips import holding
 
@@ -42,9 +43,12 @@ def adding(*trees, to=None, as_metadata=False):
                 indices[id(entry)] = len(tables.values) - 1
             return indices[id(entry)]
 
-        for tree in trees:
-            add(tree)
-        if not as_metadata:
+        added = [add(tree) for tree in trees]
+        if as_metadata:
+            tables.module_metadata.append(ModuleMetadata(tables.root, ("added",), (added[-1],), False))
+        else:
+            tables.values.append(("list", tables.root, *added))
+            tables.root = len(tables.values) - 1
             tables.end_structure()
 
     return with_tables_changed(gp.dumps(to), change)
@@ -111,7 +115,7 @@ REFUSED = {
 def test_is_refused(name):
     with pytest.raises((gp.InvalidPayloadError, gp.LimitError, gp.UntrustedError)) as raised:
         gp.loads(REFUSED[name]())
-    assert "TypeError" not in str(raised.value)  # a rule refused it, and not an accident
+    assert "belongs to nothing" not in str(raised.value)  # its own rule refused it
 
 
 def test_a_graph_module_may_have_a_parametrization_of_its_own():
@@ -121,7 +125,9 @@ def test_a_graph_module_may_have_a_parametrization_of_its_own():
 def test_metadata_cannot_call_its_way_to_eval():
     getitem, getattr_ = ("name", "operator", "getitem"), ("name", "builtins", "getattr")
     builtins = call(getitem, call(getattr_, ("name", "torch.nn.functional", "relu"), "__globals__"), "__builtins__")
-    assert gp.loads(adding(call(call(getitem, builtins, "eval"), CODE), as_metadata=True)) is None
+    payload = adding(call(call(getitem, builtins, "eval"), CODE), to=holding(), as_metadata=True)
+    with pytest.warns(gp.MetadataWarning, match="added"):
+        assert gp.loads(payload).meta == {}
 
 
 def test_the_export_generator_prints_outputs_raw():

@@ -8,7 +8,7 @@ from torch import fx
 
 import graphpickle as gp
 from tests.inputs.hard_graphs import CASES
-from tests.support.payloads import tables_of, with_entry_replaced, with_tables_changed
+from tests.support.payloads import documents_of, sealed, tables_of, with_entry_replaced, with_tables_changed
 
 
 @pytest.mark.parametrize("limit", [field.name for field in dataclasses.fields(gp.Limits) if "ratio" not in field.name])
@@ -22,10 +22,12 @@ def test_each_limit_is_named_when_it_is_passed(limit):
 
 
 def test_a_frame_that_compresses_absurdly_well():
-    payload = gp.dumps(bytes(1 << 26))
+    payload = gp.dumps(bytes(1 << 27))
+    unpadded = sealed(payload, documents_of(payload))
     with pytest.raises(gp.LimitError, match="max_compression_ratio"):
-        gp.loads(payload)
-    assert len(gp.loads(payload, limits={"max_compression_ratio": 100_000})) == 1 << 26
+        gp.loads(unpadded)
+    assert len(gp.loads(unpadded, limits={"max_compression_ratio": 100_000})) == 1 << 27
+    assert len(gp.loads(payload)) == 1 << 27
 
 
 def test_defaults_sit_well_above_real_use():

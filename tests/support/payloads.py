@@ -2,6 +2,7 @@
 
 from graphpickle._format import packing
 from graphpickle._format.container import METADATA, STRUCTURE, Container, EncodedChunk, checksum, write_container
+from graphpickle._format.documents import pack, unpack
 from graphpickle._format.payload import read_payload
 from graphpickle._format.sources import Source
 from graphpickle.options import Limits
@@ -14,7 +15,7 @@ def tables_of(payload):
 def documents_of(payload):
     """The two frames as nested lists and dicts, free to be changed."""
     container = Container(Source(payload))
-    return {kind: as_lists(packing.unpack(container.frame(kind, Limits()))) for kind in (STRUCTURE, METADATA)}
+    return {kind: as_lists(unpack(container.frame(kind, Limits()))) for kind in (STRUCTURE, METADATA)}
 
 
 def as_lists(value):
@@ -28,7 +29,7 @@ def sealed(payload, frames, change_chunk=bytes):
     container, parts = Container(Source(payload)), []
     stored = [(c.codec, change_chunk(payload[c.offset : c.offset + c.length])) for c in container.chunks()]
     chunks = [EncodedChunk(codec, [data], checksum(data)) for codec, data in stored]
-    packed = {kind: frame if isinstance(frame, bytes) else packing.pack(frame) for kind, frame in frames.items()}
+    packed = {kind: frame if isinstance(frame, bytes) else pack(frame) for kind, frame in frames.items()}
     write_container(parts.append, container.torch_version, packed, 1, chunks)
     return b"".join(parts)
 

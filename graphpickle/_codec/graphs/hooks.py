@@ -5,10 +5,13 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._codec.decoder import Decoder, decodes, expect
-from graphpickle._codec.encoder import Encoder, encodes
-from graphpickle._format.tables import Operand
-from graphpickle._torch import modules
+from graphpickle._codec.decoder import Decoder, expect
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
+from graphpickle._format.schema import Operand
+from graphpickle._torch.hooks import new_hook_id
+
+codecs = Codecs()
 
 
 class HookIds(dict[int, int]):
@@ -30,17 +33,17 @@ def encode_hooks(encoder: Encoder, hooks: dict[int, Any]) -> int:
     return encoder.shared(hooks, entry)
 
 
-decodes("hook_id")(lambda _, number: modules.new_hook_id())
+codecs.decodes("hook_id")(lambda _, number: new_hook_id())
 
 
-@encodes(RemovableHandle)
+@codecs.encodes(RemovableHandle)
 def _encode_handle(encoder: Encoder, handle: RemovableHandle) -> Operand:
     tables = [reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)]
     operands = [encode_hooks(encoder, table) if table else None for table in tables]
     return encoder.shared(handle, lambda: ("hook_handle", _hook_id(encoder, handle.id), *operands))
 
 
-@decodes("hook_handle")
+@codecs.decodes("hook_handle")
 def _decode_handle(_: Decoder, number: int, *tables: Any) -> RemovableHandle:
     extra: list[Any]
     hooks: Any

@@ -10,26 +10,25 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.fx.traceback import NodeSource
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.modules import ModuleWriter
 from graphpickle._codec.graphs.nodes import GraphReader, GraphWriter
-from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.registry import Codecs
+from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.symbols import SymbolWriter
+from graphpickle._codec.torch_private import fake_modes
 from graphpickle._codec.values.references import KeptByName
-from graphpickle._format.grammar import LITERAL_TAGS
-from graphpickle._format.tables import ModuleMetadata, NodeMetadata, Operand, Tables
-from graphpickle._torch import codegen, fake_modes, provenance
+from graphpickle._format.schema import LITERAL_TAGS, STACK_KEYS, Operand, Row
+from graphpickle._format.tables import ModuleMetadata, NodeMetadata, Tables
+from graphpickle._torch import codegen, provenance
 from graphpickle._torch.transient import TRANSIENT_MODULE_META, TRANSIENT_NODE_META
 from graphpickle.errors import DeviceError, LimitError, UnsupportedValueError, UntrustedError
 
-# Each node has a copy of its own of these, most of them equal, so they are stored by content and copied on load.
-_STACK_KEYS = frozenset(
-    ("nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "fwd_source_fn_stack", "from_node")
-)
-_PROVENANCE_KEYS = _STACK_KEYS | {"original_aten", "torch_fn"}
+codecs = Codecs()
+
+_PROVENANCE_KEYS = STACK_KEYS | {"original_aten", "torch_fn"}
 _STACK_TAGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", list: "list"}
-_EXAMPLE_KEYS = ("val", "example_value")
 _CALLED_KEYS = ("_checkpoint_context_fn",)  # torch calls these, so a name cannot stand in for the function
 _UNAVAILABLE = object()
 
@@ -57,7 +56,11 @@ class MetadataWriter:
         for graph, nodes in encoder.part(GraphWriter).graphs:
             encoder.part(SymbolWriter).graph = graph
             encoder.tables.node_metadata.append(self._nodes(nodes))
-        for shell, module in () if encoder.canonical else encoder.part(ModuleWriter).graph_modules:
+        self._write_modules()
+
+    def _write_modules(self) -> None:
+        encoder, left_out = self._encoder, self._left_out
+        for shell, module in encoder.part(ModuleWriter).graph_modules:
             encoder.part(SymbolWriter).graph = module.graph
             meta = getattr(module, "meta", {})
             keys = tuple(key for key in meta if key not in TRANSIENT_MODULE_META and (id(meta), key) not in left_out)
@@ -66,13 +69,13 @@ class MetadataWriter:
             if keys or has_shape_env:
                 encoder.tables.module_metadata.append(ModuleMetadata(shell, keys, operands, has_shape_env))
 
+    def _metas(self, nodes: list[fx.Node]) -> list[dict[Any, Any]]:
+        for attributes in filter(None, map(vars, nodes)):
+            self.node_attributes.update(attributes)
+        return [node.meta for node in nodes]
+
     def _nodes(self, nodes: list[fx.Node]) -> NodeMetadata:
-        if self._encoder.canonical:  # only what the graph assumes of its inputs bears on its behaviour
-            metas = [node.meta if node.op == "placeholder" else {} for node in nodes]
-        else:
-            metas = [node.meta for node in nodes]
-            for attributes in filter(None, map(vars, nodes)):
-                self.node_attributes.update(attributes)
+        metas = self._metas(nodes)
         key_sets = list(map(tuple, metas))
         if self._left_out:
             key_sets = [tuple(key for key in meta if (id(meta), key) not in self._left_out) for meta in metas]
@@ -92,24 +95,25 @@ class MetadataWriter:
         return NodeMetadata(list(numbers), list(map(chosen.__getitem__, key_sets)), columns)
 
     def _is_wanted(self, key: Any) -> bool:
-        if self._encoder.canonical:
-            return key in _EXAMPLE_KEYS
         accepts = self._encoder.options.node_metadata_key_filter
         return key not in TRANSIENT_NODE_META and (accepts is None or bool(accepts(key)))
 
     def _column(self, key: Any, metas: list[dict[Any, Any]]) -> list[int]:
         encoder = self._encoder
         encoder.in_provenance = key in _PROVENANCE_KEYS
-        encode = self._stack if key in _STACK_KEYS else encoder.reference
+        encoder.recent = {}
+        encode = self._stack if key in STACK_KEYS else encoder.reference
         column = []
         for meta in metas:
             try:
                 if type(key) is not str:
                     raise UnsupportedValueError("its key is not a string.")
                 column.append(encode(meta[key]))
+            except MemoryError:
+                raise
             except Exception as error:  # whatever torch or a user's class raises, the graph can still be saved
-                is_ours = isinstance(error, UnsupportedValueError)
-                self._left_out[id(meta), key] = error.reason if is_ours else f"{error!r:.200}."  # type: ignore[attr-defined]
+                reason = error.reason if isinstance(error, UnsupportedValueError) else f"{error!r:.200}."
+                self._left_out[id(meta), key] = reason
                 column.append(0)
         return column
 
@@ -153,14 +157,14 @@ class MetadataWriter:
             else name
         )
 
-    def source(self, source: NodeSource) -> Operand:
+    def source(self, source: NodeSource) -> Row:
         pass_name, actions, node, earlier = provenance.source_parts(source)
         described: list[Operand] = [None, None, None]
         if node is not None:
             graph = self._graph_numbers.setdefault(node.graph_id, len(self._graph_numbers))
             described = self._encoder.items((node.name, provenance.without_address(node.target), graph))
         encoder = self._encoder
-        return encoder.intern(("node_source", encoder.value(pass_name), actions, *described, *encoder.items(earlier)))
+        return "node_source", encoder.value(pass_name), actions, *described, *encoder.items(earlier)
 
     def tensor_description(self, described: Any) -> Operand:
         """Nearly every node has a meta["tensor_meta"] of its own, and few of them differ."""
@@ -181,16 +185,19 @@ class MetadataWriter:
         return index
 
 
-encodes(NodeSource)(lambda encoder, source: encoder.part(MetadataWriter).source(source))
-encodes(TensorMetadata)(lambda encoder, described: encoder.part(MetadataWriter).tensor_description(described))
+codecs.encodes(NodeSource)(
+    lambda encoder, source: encoder.by_content(source, lambda: encoder.part(MetadataWriter).source(source))
+)
+codecs.encodes(TensorMetadata)(lambda encoder, described: encoder.part(MetadataWriter).tensor_description(described))
 
 
-@decodes("node_source")
+@codecs.decodes("node_source")
 def _decode_node_source(
     _: Decoder, pass_name: str, actions: str, name: Any, target: Any, graph: Any, *earlier: Any
 ) -> Any:
     node = None if name is None else (name, target, graph)
-    return provenance.make_source(pass_name, actions, node, list(earlier))
+    with refusal_of("the source of a node", KeyError):  # an unknown action
+        return provenance.make_source(pass_name, actions, node, list(earlier))
 
 
 def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
@@ -203,7 +210,7 @@ def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
 
     def values_of(key: str, column: Any) -> list[Any]:
         values = [objects[operand] if type(operand) is int else operand for operand in column]
-        if key in _STACK_KEYS:
+        if key in STACK_KEYS:
             values = [value.copy() if type(value) in _STACK_TAGS else value for value in values]
         if failures or key in ("desc", *_CALLED_KEYS) or os.environ.get("FX_GRAPH_SHOW_META") == "1":
             for position, operand in enumerate(column):
@@ -219,8 +226,8 @@ def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
                     node.meta.pop("is_wrapped", None)
             if has_risky_text:
                 codegen.guard_printed_metadata(graph)
-            for node, key in itertools.product(nodes, left_out):
-                if node.meta.get(key) is _UNAVAILABLE:
+            for node in nodes if left_out else ():
+                for key in [key for key, value in node.meta.items() if value is _UNAVAILABLE]:
                     del node.meta[key]
     for shell, keys, operands, has_shape_env in () if only else decoder.tables.module_metadata:
         entries = ((key, *values_of(key, [operand])) for key, operand in zip(keys, operands, strict=True))
@@ -236,7 +243,9 @@ def _has_risky_text(tables: Tables) -> bool:
     if not all(map(str.isidentifier, keys)) or "ac_graph_id" in keys:  # these are printed raw, line breaks and all
         return True
     fields = set(itertools.chain.from_iterable(tables.values))
-    text = " ".join([str(field) for field in fields if type(field) is str or type(field) is bytes])
+    if any(b'""' in field for field in fields if type(field) is bytes):  # repr() escapes all else
+        return True
+    text = " ".join([field for field in fields if type(field) is str])
     return '""' in text or not text.replace("\n", "").replace("\t", "").isprintable()
 
 
@@ -256,12 +265,19 @@ def _fill_nodes(
 def _why_unusable(key: str, value: Any) -> str | None:
     if key in _CALLED_KEYS and isinstance(value, KeptByName):
         return str(UntrustedError([str(value)]))
-    if key == "desc" and not str(value).isprintable():
+    if key == "desc" and not _prints_on_one_line(value):
         return "FX would print its line breaks into code."
     # Our guard escapes these, but torch drops it when it derives a new graph, as ExportedProgram.module() does.
     if os.environ.get("FX_GRAPH_SHOW_META") == "1" and '""' in f"{key}: {value}":
         return "FX_GRAPH_SHOW_META=1 would print its quotes into code."
     return None
+
+
+def _prints_on_one_line(value: object) -> bool:
+    try:
+        return str(value).isprintable()
+    except AttributeError:  # a record that lacks a field
+        return False
 
 
 def _decode_tolerantly(decoder: Decoder) -> dict[Any, str]:
@@ -282,7 +298,7 @@ def _decode_tolerantly(decoder: Decoder) -> dict[Any, str]:
             else:
                 decoder.decode(start, end)
             start = end
-        except (LimitError, DeviceError):
+        except (LimitError, DeviceError, MemoryError):
             raise
         except Exception as error:
             failures[decoder.position] = (

@@ -11,23 +11,34 @@ _INTERNAL_MODULES = ("sympy", "torch.utils._sympy", "torch.fx.experimental.symbo
 _MISSING = object()
 
 
-def path_problem(module: nn.Module, graph: fx.Graph) -> tuple[str, str] | None:
-    """The first node whose path leads to nothing that the module declares, and why."""
+def path_problem(module: nn.Module, graph: fx.Graph, harmless: set[int]) -> tuple[str, str] | None:
+    """The first node whose path leads to nothing that the module declares, and why.
+
+    `harmless` collects the id() of each value that has been looked at, so that a shared one is looked at once.
+    """
+    seen = set()
     for node in (*graph.find_nodes(op="get_attr", sort=False), *graph.find_nodes(op="call_module", sort=False)):
+        if (node.op, node.target) in seen:
+            continue
+        seen.add((node.op, node.target))
         found: Any = module
         for name in str(node.target).split("."):
             found = _member(found, name) if isinstance(found, nn.Module) else _MISSING
         if found is _MISSING:
             return node.name, f"the module declares no {node.target!r}"
-        if node.op == "get_attr" and not isinstance(found, torch.Tensor) and _opens_internals(found):
+        if node.op == "get_attr" and not isinstance(found, torch.Tensor) and _opens_internals(found, harmless):
             return node.name, f"{node.target!r} is a {type(found).__name__}, through which a graph could run any code"
     return None
 
 
-def _opens_internals(value: Any) -> bool:
+def _opens_internals(value: object, seen: set[int]) -> bool:
     """Whether a listed method of the value evaluates text, or reads any attribute."""
+    if id(value) in seen:  # had it done so, the search would have ended there
+        return False
+    seen.add(id(value))
     if isinstance(value, dict | list | tuple | set | frozenset):
-        return any(map(_opens_internals, value.items() if isinstance(value, dict) else value))
+        parts = (*value, *value.values()) if isinstance(value, dict) else value
+        return any(_opens_internals(part, seen) for part in parts)
     return (
         type(value).__module__.startswith(_INTERNAL_MODULES)
         or isinstance(value, nn.ParameterDict | fx.Graph | fx.Node)

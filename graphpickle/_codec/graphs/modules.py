@@ -6,20 +6,25 @@ import torch
 from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict
 
-from graphpickle._codec.decoder import Decoder, decodes, expect
-from graphpickle._codec.encoder import Encoder, encodes_instances
+from graphpickle._codec.decoder import Decoder, expect, refusal_of
+from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.hooks import encode_hooks
 from graphpickle._codec.graphs.module_paths import path_problem
+from graphpickle._codec.registry import Codecs
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._codec.values.containers import as_pairs
+from graphpickle._codec.values.objects import set_state
 from graphpickle._codec.values.references import expect_class
 from graphpickle._format import text
-from graphpickle._format.tables import Operand
+from graphpickle._format.schema import BUFFERS, CHILDREN, PARAMETERS, Operand
 from graphpickle._torch import closures, codegen, modules, programs
+from graphpickle._torch.hooks import HOOK_TABLES
 from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
-_MEMBER_TYPES = {modules.PARAMETERS: torch.Tensor, modules.BUFFERS: torch.Tensor, modules.CHILDREN: nn.Module}
+codecs = Codecs()
+
+_MEMBER_TYPES = {PARAMETERS: torch.Tensor, BUFFERS: torch.Tensor, CHILDREN: nn.Module}
 _NO_NAMES: frozenset[str] = frozenset()
 _PLAIN_DUNDERS = ("__name__", "__doc__", "__constants__", "__annotations__", "__orig_class__")
 
@@ -29,22 +34,29 @@ class ModuleWriter:
         self.graph_modules: list[tuple[int, fx.GraphModule]] = []
         self.owner: fx.GraphModule | None = None  # the nearest GraphModule above what is being written
 
+    def class_name(self, module: fx.GraphModule) -> str:
+        return modules.instance_class(module).__name__
 
-@encodes_instances(torch.jit.ScriptModule, "torch._dynamo.eval_frame.OptimizedModule")
+    def in_order(self, cls: type, table: str | None, members: dict[str, Any]) -> dict[str, Any]:
+        """A table of members, or with None the plain attributes, in the order to write them."""
+        return members
+
+
+@codecs.encodes_instances(torch.jit.ScriptModule, "torch._dynamo.eval_frame.OptimizedModule")
 def _refuse_compiled(_: Encoder, module: nn.Module) -> Operand:
     raise UnsupportedValueError(
-        f"a {type(module).__name__} holds compiled code. Save the module that it was made from."
+        f"a {type(module).__name__} holds compiled code", remedy="Save the module that it was made from."
     )
 
 
-@encodes_instances(nn.Module)
+@codecs.encodes_instances(nn.Module)
 def _encode_module(encoder: Encoder, module: nn.Module) -> Operand:
     if id(module) in encoder.operands:
         return encoder.operands[id(module)]
     if encoder.in_provenance:
         return encoder.value(modules.declared_class(module))
     if encoder.in_metadata:
-        raise UnsupportedValueError("a module in metadata is not saved. Make it a child module.")
+        raise UnsupportedValueError("a module in metadata is not saved", remedy="Make it a child module.")
     cls = modules.declared_class(module)
     if isinstance(module, fx.GraphModule):
         return _encode_graph_module(encoder, module, cls)
@@ -55,13 +67,15 @@ def _encode_module(encoder: Encoder, module: nn.Module) -> Operand:
 
 def _encode_graph_module(encoder: Encoder, module: fx.GraphModule, cls: type) -> int:
     writer, symbols = encoder.part(ModuleWriter), encoder.part(SymbolWriter)
-    class_name = "GraphModule" if encoder.canonical else modules.instance_class(module).__name__
+    class_name = writer.class_name(module)
     if (name := _unprintable_name(module, class_name)) is not None:
-        raise UnsupportedValueError(f"print_readable would write the name {name!r} as code. Rename it.")
+        raise UnsupportedValueError(f"print_readable would write the name {name!r} as code", remedy="Rename it.")
     shell = _encode_shell(encoder, module, ("graph_module", encoder.value(cls), class_name))
     writer.graph_modules.append((shell, module))
-    if problem := path_problem(module, module.graph):
-        raise UnsupportedValueError(f"{problem[1]}. Add it, or remove the node.", f".graph[{problem[0]!r}].target")
+    if problem := path_problem(module, module.graph, set()):
+        raise UnsupportedValueError(
+            f"{problem[1]}", f".graph[{problem[0]!r}].target", remedy="Add it, or remove the node."
+        )
     graph = encoder.at(".graph", module.graph)
     encoder.tables.needs_fake_values |= programs.checks_inputs_by_metadata(module)
     outer, writer.owner, symbols.graph = writer.owner, module, module.graph
@@ -84,31 +98,37 @@ def _encode_state(encoder: Encoder, module: nn.Module, cls: Any, derived: tuple[
     """The plain attributes, which like layers share, and then each table of members or hooks after its name."""
     state = cls.__getstate__(module) if modules.has_own_getstate(cls) else vars(module)
     if modules.has_slots(cls) and state is vars(module):
-        raise UnsupportedValueError(f"{cls.__qualname__} has __slots__. Give it __getstate__ and __setstate__.")
+        raise UnsupportedValueError(
+            f"{cls.__qualname__} has __slots__", remedy="Give it __getstate__ and __setstate__."
+        )
     if type(state) is not dict:
         if not modules.has_own_setstate(cls):
-            raise UnsupportedValueError(f"{cls.__qualname__}.__getstate__ returns no dict. Give it __setstate__.")
+            raise UnsupportedValueError(
+                f"{cls.__qualname__}.__getstate__ returns no dict", remedy="Give it __setstate__."
+            )
         return [encoder.intern(("tuple", encoder.at(".__getstate__()", state)))]
     attributes, tables = modules.split_state(state)
     for name in (*derived, *modules.rebuilt_attributes(cls)):
         attributes.pop(name, None)
     if reserved := _reserved_name(cls, attributes):
         raise UnsupportedValueError(
-            "an attribute replaces a method of the module. Delete it, and set it again after loading.", f".{reserved}"
+            "an attribute replaces a method of the module",
+            f".{reserved}",
+            remedy="Delete it, and set it again after loading.",
         )
+    in_order = encoder.part(ModuleWriter).in_order
     operands: list[Operand] = []
     for name, table in tables:
         if name in _MEMBER_TYPES:
             if any(str(key)[:2] == "__" == str(key)[-2:] for key in table):
-                raise UnsupportedValueError("a child or tensor has a name that Python reserves. Rename it.")
-            operands += name, encoder.add(("dict", *_members(encoder, _in_order(encoder, cls, name, table))))
+                raise UnsupportedValueError("a child or tensor has a name that Python reserves", remedy="Rename it.")
+            operands += name, encoder.add(("dict", *_members(encoder, in_order(cls, name, table))))
         else:
             try:
-                operands += name, encode_hooks(encoder, table) if name in modules.HOOK_TABLES else encoder.value(table)
+                operands += name, encode_hooks(encoder, table) if name in HOOK_TABLES else encoder.value(table)
             except UnsupportedValueError as error:
                 raise error.inside(f".{name}") from None
-    ordered = dict(sorted(attributes.items())) if encoder.canonical else attributes
-    return [encoder.intern(("fixed_dict", *_members(encoder, ordered))), *operands]
+    return [encoder.intern(("fixed_dict", *_members(encoder, in_order(cls, None, attributes)))), *operands]
 
 
 def _members(encoder: Encoder, members: dict[str, Any]) -> list[Operand]:
@@ -126,16 +146,6 @@ def _members(encoder: Encoder, members: dict[str, Any]) -> list[Operand]:
     return flat
 
 
-def _in_order(encoder: Encoder, cls: type, table: str, members: dict[str, Any]) -> dict[str, Any]:
-    # Other classes, such as Sequential, may run their children in order.
-    is_mere_holder = cls is nn.Module or issubclass(cls, fx.GraphModule)
-    return (
-        dict(sorted(members.items()))
-        if encoder.canonical and (table != modules.CHILDREN or is_mere_holder)
-        else members
-    )
-
-
 def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
     for name in modules.reserved_names(cls).intersection(state):
         closure = closures.describe_closure(state[name]) if name in ("train", "eval") else None
@@ -147,21 +157,24 @@ def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
     )
 
 
-@decodes("module")
+@codecs.decodes("module")
 def _decode_module(_: Decoder, cls: Any) -> nn.Module:
     if issubclass(expect_class(cls, nn.Module, "a module"), fx.GraphModule):
         raise InvalidPayloadError("a GraphModule has no graph")
-    module = object.__new__(cls)
+    with refusal_of("the class of a module", TypeError):  # it is abstract
+        module = object.__new__(cls)
     object.__setattr__(module, "__dict__", modules.blank_state())
     return module
 
 
-@decodes("graph_module")
+@codecs.decodes("graph_module")
 def _decode_graph_module(_: Decoder, cls: Any, class_name: str) -> fx.GraphModule:
+    if not text.is_class_name(class_name):
+        raise InvalidPayloadError("a GraphModule's name would become code when it is printed")
     return modules.new_graph_module(expect_class(cls, fx.GraphModule, "a GraphModule"), class_name)
 
 
-@decodes("parametrized")
+@codecs.decodes("parametrized")
 def _decode_parametrized(_: Decoder, module: nn.Module, *names: str) -> None:
     # A property of such a name would hand torch a stand-in for its own attribute, such as the graph.
     if any(text.is_dunder(name) or modules.is_internal(module, name) for name in names):
@@ -176,7 +189,12 @@ class CheckedAttributes(set[tuple[type, int]]):
         super().__init__()
 
 
-@decodes("module_state")
+class HarmlessValues(set[int]):
+    def __init__(self, _: Decoder) -> None:
+        super().__init__()
+
+
+@codecs.decodes("module_state")
 def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, attributes: Any, *flat: Any) -> None:
     cls: Any = type(module)
     derived = _NO_NAMES
@@ -185,13 +203,15 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
         modules.attach_graph(module, expect(graph, fx.Graph, "a graph"))
         vars(module).update(codegen.tree_specs(graph))
         derived = frozenset((*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(graph)))
-        decoder.final_checks.append(lambda: _check_names(module, graph))
+        decoder.final_checks.append(lambda: _check_names(module, graph, decoder.part(HarmlessValues)))
     if type(attributes) is tuple and modules.has_users_setstate(cls):
         module.__setstate__(*attributes)
         return
     checked = decoder.part(CheckedAttributes)
     if derived or (cls, id(attributes)) not in checked:
         names = expect(attributes, immutable_dict, "a module's state").keys()
+        if not set(map(type, names)) <= {str}:
+            raise InvalidPayloadError("the name of a module's attribute is no string")
         if name := _reserved_name(cls, attributes) or min(
             names & (derived | modules.CONTAINER_TYPES.keys()), default=""
         ):
@@ -201,6 +221,8 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
     state = dict(vars(module)) if sets_own_state else vars(module)
     state.update(attributes)
     for name, table in as_pairs(flat):
+        if name not in modules.CONTAINER_TYPES:
+            raise InvalidPayloadError(f"a module has the unknown table {name!r:.200}")
         state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
         kind: Any = _MEMBER_TYPES.get(name)
         for key, member in table.items() if kind else ():
@@ -213,18 +235,18 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
     if isinstance(module, nn.RNNBase) and not modules.names_recurrent_weights(state):
         raise InvalidPayloadError("a recurrent layer does not list its weights")
     if sets_own_state:
-        module.__setstate__(state)
+        set_state(module, state)
 
 
 def _unprintable_name(module: nn.Module, class_name: str) -> str | None:
     """print_readable writes each of these names after the word `class`."""
-    children = vars(module)[modules.CHILDREN].items()
+    children = vars(module)[CHILDREN].items()
     names = [class_name, *(name for name, child in children if isinstance(child, fx.GraphModule))]
     return next((name for name in names if not text.is_class_name(name)), None)
 
 
-def _check_names(module: nn.Module, graph: fx.Graph) -> None:
+def _check_names(module: nn.Module, graph: fx.Graph, harmless: set[int]) -> None:
     if _unprintable_name(module, type(module).__name__) is not None:
         raise InvalidPayloadError("a GraphModule's name would become code when it is printed")
-    if problem := path_problem(module, graph):
+    if problem := path_problem(module, graph, harmless):
         raise InvalidPayloadError(problem[1], f"[{problem[0]!r}].target")

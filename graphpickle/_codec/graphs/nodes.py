@@ -8,18 +8,22 @@ import torch
 from torch import fx
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from graphpickle._codec.decoder import Decoder, decodes, expect
-from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._codec.decoder import Decoder, expect
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
+from graphpickle._codec.torch_private import nodes, triton_kernels
+from graphpickle._codec.torch_private.nodes import Recipe, Slot
 from graphpickle._codec.values.constants import float_bits
 from graphpickle._codec.values.references import Absent, encode_by_name
-from graphpickle._format import tables as rows
-from graphpickle._format.tables import Operand
+from graphpickle._format.schema import Codegen, Operand, Row
+from graphpickle._format.tables import Call, Graph
 from graphpickle._format.validate.graphs import GraphValidator
-from graphpickle._rewrites import calls as rewrites
-from graphpickle._rewrites import printing as rewrite_printing
-from graphpickle._torch import codegen, nodes, printing, pytrees, triton_kernels
-from graphpickle._torch.nodes import Recipe, Slot
+from graphpickle._rewrites.calls import has_rule, public_form
+from graphpickle._rewrites.printing import keep_mode_switches, print_public_names
+from graphpickle._torch import codegen, printing, pytrees
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+codecs = Codecs()
 
 _SELF_KEYED = frozenset((int, str, type(None), type(...), torch.dtype, torch.layout, torch.memory_format))
 _NO_KWARGS: dict[str, Any] = immutable_dict()
@@ -34,17 +38,16 @@ class GraphWriter:
         self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
         self.positions: dict[fx.Graph, tuple[int, dict[fx.Node, int]]] = {}
         self.nodes_met_early: list[fx.Node] = []  # before their graph, which may yet turn up
-        self.lifted_inputs: dict[fx.Graph, dict[fx.Node, str]] = {}  # of programs: the weight that each stands for
         self.knows_every_graph = False  # the graphs of such nodes have been written first
 
-    def graph(self, graph: fx.Graph) -> rows.Entry:
+    def graph(self, graph: fx.Graph) -> Row:
         encoder, tables = self._encoder, self._encoder.tables
         if encoder.in_metadata:
-            raise UnsupportedValueError("a graph in metadata is not saved. Make it a child module.")
-        members = self._canonical_order(graph) if encoder.canonical else list(graph.nodes)
+            raise UnsupportedValueError("a graph in metadata is not saved", remedy="Make it a child module.")
+        members = self._in_order(graph)
         positions = {node: position for position, node in enumerate(members)}
-        row = rows.Graph([node.name for node in members], *self._columns(members, positions), None)
-        row.prints_public_names = printing.shows_public_names(graph) and not encoder.canonical
+        row = Graph([node.name for node in members], *self._columns(members, positions), None)
+        row.prints_public_names = printing.shows_public_names(graph)
         row.codegen = self._codegen(graph)
         try:
             self._validator.validate(row, len(tables.values))
@@ -55,11 +58,11 @@ class GraphWriter:
         tables.graphs.append(row)
         return "graph", len(tables.graphs) - 1
 
-    def _canonical_order(self, graph: fx.Graph) -> list[fx.Node]:
-        """Export reads weights in the order of their registration. Reading has no effect, so any order will do."""
-        lifted = self.lifted_inputs.get(graph, {})
-        reads = {node: str(node.target) for node in graph.find_nodes(op="get_attr")} | lifted
-        return [*sorted(reads, key=reads.__getitem__), *(node for node in graph.nodes if node not in reads)]
+    def _in_order(self, graph: fx.Graph) -> list[fx.Node]:
+        return list(graph.nodes)
+
+    def _public_form(self, node: fx.Node) -> Operand:
+        return self._encoder.value(public_form(node))
 
     def _columns(self, members: list[fx.Node], positions: dict[fx.Node, int]) -> tuple[list[int], list[int]]:
         calls, distances = [], []
@@ -113,7 +116,7 @@ class GraphWriter:
                 key.append((slice, self._key((value.start, value.stop, value.step), inputs, user, positions)))
             elif kind is fx.Node and (value in positions or not self._encoder.options.ignore_raw_node):
                 raise UnsupportedValueError(
-                    f"it uses {value.name!r}, which is not an earlier node of its graph. Run graph.lint()."
+                    f"it uses {value.name!r}, which is not an earlier node of its graph", remedy="Run graph.lint()."
                 )
             else:
                 key.append((object, self._rare_key(value)))
@@ -126,17 +129,18 @@ class GraphWriter:
             return object()  # _add_call meets it again, and knows its path
 
     def _with_slots(self, slots: dict[fx.Node, int], encode: Callable[[], Any]) -> Any:
-        outer, self._slots = self._slots, slots
+        outer = self._slots, self._encoder.recent
+        self._slots, self._encoder.recent = slots, {}
         try:
             return encode()
         finally:
-            self._slots = outer
+            self._slots, self._encoder.recent = outer
 
     def _add_call(self, node: fx.Node, inputs: dict[fx.Node, int], wrapped: bool) -> int:
         encoder, kwargs = self._encoder, dict(node.kwargs)
         target: Any = node.target
         stars = 0
-        public_form: Any = None
+        form: Any = None
         if node.op == "call_function":
             if triton_kernels.launches_kernel(target):
                 kwargs = triton_kernels.with_table_entries(kwargs)
@@ -144,8 +148,8 @@ class GraphWriter:
                 target = encode_by_name(encoder, target)
             except UnsupportedValueError as error:
                 raise error.inside(".target") from None
-            if not encoder.canonical and rewrites.has_rule(node.target) and len(inputs) == len(node.all_input_nodes):
-                public_form = encoder.value(rewrites.public_form(node))
+            if has_rule(node.target) and len(inputs) == len(node.all_input_nodes):
+                form = self._public_form(node)
         elif type(target) is not str:
             raise UnsupportedValueError(f"the target of a {node.op} node must be a string.", ".target")
         elif node.op == "placeholder":
@@ -156,7 +160,7 @@ class GraphWriter:
         annotation = encoder.at(".type", node.type)
         encoder.keep_alive += (node.target, node.type)
         encoder.tables.calls.append(
-            rows.Call(node.op, target, args, keywords, annotation, len(inputs), stars, wrapped, public_form)
+            Call(node.op, target, args, keywords, annotation, len(inputs), stars, wrapped, form)
         )  # type: ignore[arg-type]
         return len(encoder.tables.calls) - 1
 
@@ -164,7 +168,9 @@ class GraphWriter:
         try:
             described = codegen.describe_codegen(graph)
         except ValueError as error:
-            raise UnsupportedValueError(f"{error}, and code is never saved. Apply that again after loading.") from None
+            raise UnsupportedValueError(
+                f"{error}, and code is never saved", remedy="Apply that again after loading."
+            ) from None
         return described and self._encoder.intern(("codegen", *self._encoder.items(described, lambda _: "._codegen")))  # type: ignore[return-value]
 
     def node(self, node: fx.Node) -> Operand:
@@ -178,14 +184,14 @@ class GraphWriter:
             self.nodes_met_early.append(node)
         elif not encoder.options.ignore_raw_node:
             raise UnsupportedValueError(
-                f"the node {node.name!r} belongs to no graph that is saved with it. "
-                "Save its graph too, or pass Options(ignore_raw_node=True) to save None in its place."
+                f"the node {node.name!r} belongs to no graph that is saved with it",
+                remedy="Save its graph too, or pass Options(ignore_raw_node=True) to save None in its place.",
             )
         return None
 
 
-encodes(fx.Graph)(lambda encoder, graph: encoder.shared(graph, lambda: encoder.part(GraphWriter).graph(graph)))
-encodes(fx.Node)(lambda encoder, node: encoder.part(GraphWriter).node(node))
+codecs.encodes(fx.Graph)(lambda encoder, graph: encoder.shared(graph, lambda: encoder.part(GraphWriter).graph(graph)))
+codecs.encodes(fx.Node)(lambda encoder, node: encoder.part(GraphWriter).node(node))
 
 
 class GraphReader:
@@ -209,11 +215,11 @@ class GraphReader:
         if row.codegen is not None:
             codegen.set_codegen(graph, *decoder.value(row.codegen))
         if row.prints_public_names:
-            rewrite_printing.print_public_names(graph)
+            print_public_names(graph)
         self.graphs.append((graph, members))
         return graph
 
-    def _recipe(self, call: rows.Call) -> Recipe:
+    def _recipe(self, call: Call) -> Recipe:
         value = self._decoder.value
         target = value(call.target)
         if call.stars:
@@ -225,7 +231,7 @@ class GraphReader:
             self._arguments[key] = _argument_recipe(value(call.args), value(call.kwargs), call.arity)
         return Recipe(call.op, target, value(call.annotation), call.arity, *self._arguments[key])
 
-    def _finish(self, node: fx.Node, call: rows.Call) -> fx.Node:
+    def _finish(self, node: fx.Node, call: Call) -> fx.Node:
         if call.wrapped and codegen.may_be_wrapped(node.target):
             node.meta["is_wrapped"] = True
         return _inline(node, self._decoder.value(call.public_form)) if isinstance(node.target, Absent) else node
@@ -251,8 +257,10 @@ def _fill(template: Any, inputs: list[fx.Node]) -> Any:
 def _inline(node: fx.Node, form: fx.Graph) -> fx.Node:
     """Replace a call of a private function that this torch lacks. Returns the node that is to take its metadata."""
     graph = node.graph
-    rewrite_printing.keep_mode_switches()
+    keep_mode_switches()
     inputs = node.all_input_nodes
+    if len(form.find_nodes(op="placeholder")) != len(inputs):
+        raise InvalidPayloadError("a call's public form takes other inputs than the call")
     with graph.inserting_before(node):
         result = graph.graph_copy(form, dict(zip(form.find_nodes(op="placeholder"), inputs, strict=True)))
     for user in list(node.users):
@@ -264,13 +272,15 @@ def _inline(node: fx.Node, form: fx.Graph) -> fx.Node:
     return result
 
 
-decodes("graph")(lambda decoder, index: decoder.part(GraphReader).graph(index))
-decodes("node")(lambda decoder, graph, position: decoder.part(GraphReader).graphs[graph][1][position])
-decodes("input")(lambda _, k: Slot(k))
+codecs.decodes("graph")(lambda decoder, index: decoder.part(GraphReader).graph(index))
+codecs.decodes("node")(lambda decoder, graph, position: decoder.part(GraphReader).graphs[graph][1][position])
+codecs.decodes("input")(lambda _, k: Slot(k))
 
 
-@decodes("codegen")
+@codecs.decodes("codegen")
 def _decode_codegen(_: Decoder, kind: str, *fields: Any) -> tuple[Any, ...]:
+    if len(fields) != Codegen.PART_COUNTS.get(kind):
+        raise InvalidPayloadError("a graph's code generator is malformed")
     if kind != "boxed":
         expect(fields[2], pytrees.TreeSpec | None, "the output specification")
     if kind == "export":
@@ -279,16 +289,18 @@ def _decode_codegen(_: Decoder, kind: str, *fields: Any) -> tuple[Any, ...]:
     return kind, *fields
 
 
-@encodes(triton_kernels.TableEntry)
+@codecs.encodes(triton_kernels.TableEntry)
 def _encode_triton(encoder: Encoder, entry: triton_kernels.TableEntry) -> Operand:
     if entry.kind == "constants":
         return encoder.intern(("triton", entry.kind, encoder.value(immutable_dict(entry.content))))
     name = triton_kernels.kernel_name(entry.content)
     if name is None:
-        raise UnsupportedValueError("this Triton kernel has no importable name. Define it at module level.")
+        raise UnsupportedValueError("this Triton kernel has no importable name", remedy="Define it at module level.")
     return encoder.intern(("triton", entry.kind, encoder.intern(("name", *name))))
 
 
-decodes("triton")(
-    lambda _, kind, content: triton_kernels.add_to_table(kind, dict(content) if kind == "constants" else content)
-)
+@codecs.decodes("triton")
+def _decode_triton(_: Decoder, kind: str, content: object) -> int:
+    if kind != ("constants" if isinstance(content, dict) else "kernel"):
+        raise InvalidPayloadError("an entry of Triton's table is malformed")
+    return triton_kernels.add_to_table(kind, dict(content) if isinstance(content, dict) else content)

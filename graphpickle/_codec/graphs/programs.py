@@ -11,63 +11,66 @@ from torch import nn
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import InputSpec, OutputSpec
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.modules import ModuleWriter
-from graphpickle._codec.graphs.nodes import GraphWriter
+from graphpickle._codec.registry import Codecs
 from graphpickle._codec.values.containers import as_pairs
 from graphpickle._format import text
 from graphpickle._format.guards import is_guard
-from graphpickle._format.tables import Operand
+from graphpickle._format.schema import Operand
 from graphpickle._torch import input_guards, modules, programs, pytrees
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+codecs = Codecs()
 
 _EMPTY_MODULE = nn.Module()  # what .module() makes where a path has no module yet
 
 
-@encodes(ExportedProgram)
+class ProgramWriter:
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+
+    def parts(self, program: ExportedProgram) -> list[object]:
+        return programs.program_parts(program)
+
+
+@codecs.encodes(ExportedProgram)
 def _encode_program(encoder: Encoder, program: ExportedProgram) -> Operand:
     if not _has_torchs_types(program):
-        raise UnsupportedValueError("its signature or call graph is not of torch's own types. Export it again.")
+        raise UnsupportedValueError(
+            "its signature or call graph is not of torch's own types", remedy="Export it again."
+        )
     if problem := next(_unsafe_text(program), None):
-        raise UnsupportedValueError(f"{problem}, which .module() would paste into code. Export it with plainer names.")
+        raise UnsupportedValueError(
+            f"{problem}, which .module() would paste into code", remedy="Export it with plainer names."
+        )
     encoder.tables.needs_fake_values = True
-    parts = _canonical_parts(encoder, program) if encoder.canonical else programs.program_parts(program)
+    parts = encoder.part(ProgramWriter).parts(program)
     return encoder.shared(
         program, lambda: ("program", *encoder.items(parts, lambda index: f".{programs.PART_NAMES[index]}"))
     )
 
 
-def _canonical_parts(encoder: Encoder, program: ExportedProgram) -> list[Any]:
-    """For a fingerprint: weights sorted by name, and neither the names of nodes nor the example inputs."""
-    specs, placeholders = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
-    lifted = {node: spec.target for node, spec in zip(placeholders, specs, strict=True) if spec.target is not None}
-    encoder.part(GraphWriter).lifted_inputs[program.graph] = lifted
-    inputs = [(spec.target or "", spec.kind, spec.persistent, getattr(spec.arg, "value", None)) for spec in specs]
-    outputs = [(spec.kind, spec.target) for spec in program.graph_signature.output_specs]
-    parts = dict(zip(programs.PART_NAMES, programs.program_parts(program), strict=True))
-    parts.update(
-        graph_signature=(sorted(inputs, key=lambda row: row[0]), outputs),
-        state_dict=dict(sorted(program.state_dict.items())),
-        constants=dict(sorted(program.constants.items())),
-        module_call_graph=tuple(program.call_spec),
-        example_inputs=None,
-    )
-    return list(parts.values())
-
-
-@decodes("program")
+@codecs.decodes("program")
 def _decode_program(decoder: Decoder, *parts: Any) -> ExportedProgram:
     program = programs.make_program(parts)
-    if not _has_torchs_types(program):
-        raise InvalidPayloadError("the signature or the call graph of a program is malformed")
+    with refusal_of("a program", AttributeError):  # one of its records lacks a field
+        if not _has_torchs_types(program):
+            raise InvalidPayloadError("the signature or the call graph of a program is malformed")
 
     def check() -> None:
+        if not all(hasattr(spec, "target") for spec in _specs(program)):
+            raise InvalidPayloadError("the signature of a program is malformed")
         if problem := next(_unsafe_text(program), None):
             raise InvalidPayloadError(problem)
 
     decoder.final_checks.append(check)
     return program
+
+
+def _specs(program: ExportedProgram) -> list[InputSpec | OutputSpec]:
+    return [*program.graph_signature.input_specs, *program.graph_signature.output_specs]
 
 
 def _has_torchs_types(program: ExportedProgram) -> bool:
@@ -151,20 +154,24 @@ def _argument_names(program: ExportedProgram) -> Iterator[Any]:
                 yield from children[1].context
 
 
-@encodes_instances(programs.GUARDS_MODULE)
+@codecs.encodes_instances(programs.GUARDS_MODULE)
 def _encode_guards(encoder: Encoder, module: nn.Module) -> Operand:
     try:
         guards = input_guards.recover_guards(module, encoder.part(ModuleWriter).owner)
         if not all(is_guard(expression) for expression, _ in guards):
             raise ValueError("its input guards are more than arithmetic on the inputs")
     except (ValueError, SyntaxError) as error:
-        raise UnsupportedValueError(f"{error}. Save the ExportedProgram, or its .module(check_guards=False).") from None
+        raise UnsupportedValueError(
+            f"{error}", remedy="Save the ExportedProgram, or its .module(check_guards=False)."
+        ) from None
     flat = [part for guard in guards for part in guard]
     return encoder.shared(module, lambda: ("guards", encoder.value(module.training), *flat))
 
 
-@decodes("guards")
+@codecs.decodes("guards")
 def _decode_guards(_: Decoder, training: bool, *flat: str) -> nn.Module:
+    if len(flat) % 2:
+        raise InvalidPayloadError("an input guard has no message")
     guards = list(as_pairs(flat))
     if not all(is_guard(expression) and type(message) is str for expression, message in guards):
         raise InvalidPayloadError("an input guard is more than arithmetic on the inputs")

@@ -6,10 +6,12 @@ from typing import Any
 import sympy
 from sympy.functions.elementary.piecewise import ExprCondPair
 
+from graphpickle._codec.decoder import refusal_of
+from graphpickle._codec.torch_private import shapes
 from graphpickle._format.guards import is_guard
-from graphpickle._format.tables import Entry, Tables
+from graphpickle._format.schema import Row
+from graphpickle._format.tables import Tables
 from graphpickle._format.validate.symbols import ASSUMPTIONS, SYMBOL_NAME, SYMPY_FUNCTIONS, TORCH_FUNCTIONS
-from graphpickle._torch import shapes
 from graphpickle.errors import MissingNameError, UnsupportedValueError
 
 _ATOMS = {
@@ -28,6 +30,7 @@ _FUNCTIONS: dict[str, Any] = {
 _FUNCTION_NAMES = {function: name for name, function in _FUNCTIONS.items()}
 # These put their operands in a canonical order when evaluated. The others would only simplify, and slowly.
 _EVALUATED = frozenset(("Add", "Mul", "Pow", "ExprCondPair", "Identity"))
+_SYMPY_REFUSALS = (TypeError, ValueError, ArithmeticError, AssertionError, NotImplementedError)
 
 
 class ExpressionTable:
@@ -47,7 +50,7 @@ class ExpressionTable:
             self._writers[id(env)] = _EnvWriter(self, env)
         return self._writers[id(env)].index(expression)
 
-    def intern(self, entry: Entry) -> int:
+    def intern(self, entry: Row) -> int:
         index = self._indices.setdefault(repr(entry), len(self._tables.expressions))
         if index == len(self._tables.expressions):
             self._tables.expressions.append(entry)
@@ -76,7 +79,11 @@ class _EnvWriter:
         self._table, self.env = table, env
         self._indices: dict[tuple[type, Any], int] = {}
         self._symbols: set[sympy.Symbol] = set()
-        self._unwritten: list[shapes.Fact] = [] if env is None else list(shapes.relations(env))
+        self._relations: list[shapes.Fact] = [] if env is None else list(shapes.relations(env))
+        self._mentioning: dict[sympy.Symbol, list[int]] = {}  # by symbol: its relations, while they are unwritten
+        for position, fact in enumerate(self._relations):
+            for symbol in _symbols_in(fact):
+                self._mentioning.setdefault(symbol, []).append(position)
 
     def index(self, expression: Any) -> int:
         if isinstance(expression, bool | int | float):
@@ -86,7 +93,7 @@ class _EnvWriter:
             self._indices[key] = self._table.intern(self._entry(expression))
         return self._indices[key]
 
-    def _entry(self, expression: Any) -> Entry:
+    def _entry(self, expression: Any) -> Row:
         is_root = type(expression) is sympy.Pow and not (expression.exp.is_Integer or expression.exp.is_Symbol)
         if type(expression) in _FUNCTION_NAMES and not is_root:
             return (_FUNCTION_NAMES[type(expression)], *map(self.index, expression.args))
@@ -102,17 +109,21 @@ class _EnvWriter:
             if expression is atom:
                 return "atom", name
         raise UnsupportedValueError(
-            f"the symbolic expression {expression} is of an unknown kind. Specialize that size."
+            f"the symbolic expression {expression} is of an unknown kind", remedy="Specialize that size."
         )
 
-    def _symbol(self, symbol: sympy.Symbol) -> Entry:
+    def _symbol(self, symbol: sympy.Symbol) -> Row:
         assumptions = shapes.symbol_assumptions(symbol)
         if not (SYMBOL_NAME.fullmatch(symbol.name) and assumptions.keys() <= ASSUMPTIONS):
-            raise UnsupportedValueError(f"the symbol {symbol.name!r} has an unusual name or assumptions. Rename it.")
+            raise UnsupportedValueError(
+                f"the symbol {symbol.name!r} has an unusual name or assumptions", remedy="Rename it."
+            )
         name, names = symbol.name, self._table.names
         if self.env is not None:
             if shapes.is_nested_size(self.env, symbol):
-                raise UnsupportedValueError("the ragged size of a fake tensor belongs to one trace. Save a real one.")
+                raise UnsupportedValueError(
+                    "the ragged size of a fake tensor belongs to one trace", remedy="Save a real one."
+                )
             # All symbols load into one ShapeEnv, so those of two must differ in name.
             name = shapes.free_name(name, names) if name in names else name
             names.add(name)
@@ -122,13 +133,18 @@ class _EnvWriter:
 
     def new_relations(self) -> list[shapes.Fact]:
         """Those not yet written that concern a symbol met so far, or a symbol that a relation ties to one."""
-        mentions = [set().union(*(part.free_symbols for part in fact[2:])) for fact in self._unwritten]
-        reached = set(self._symbols)
-        while more := set().union(*(symbols for symbols in mentions if symbols & reached)) - reached:
-            reached |= more
-        pairs = list(zip(self._unwritten, mentions, strict=True))
-        self._unwritten = [fact for fact, symbols in pairs if not symbols & reached]
-        return [fact for fact, symbols in pairs if symbols & reached]
+        written: set[int] = set()
+        waiting = [symbol for symbol in self._mentioning if symbol in self._symbols]
+        while waiting:
+            for position in self._mentioning.pop(waiting.pop(), ()):
+                if position not in written:
+                    written.add(position)
+                    waiting += _symbols_in(self._relations[position])
+        return [self._relations[position] for position in sorted(written)]
+
+
+def _symbols_in(fact: shapes.Fact) -> set[sympy.Symbol]:
+    return set().union(*(part.free_symbols for part in fact[2:]))
 
 
 def read_expressions(tables: Tables, env: Any) -> list[Any]:
@@ -146,7 +162,7 @@ def read_expressions(tables: Tables, env: Any) -> list[Any]:
     return built
 
 
-def _build(entry: Entry, built: list[Any]) -> Any:
+def _build(entry: Row, built: list[Any]) -> Any:
     tag, *fields = entry
     match tag:
         case "symbol":
@@ -158,6 +174,9 @@ def _build(entry: Entry, built: list[Any]) -> Any:
         case "atom":
             return _ATOMS[fields[0]]
     if _FUNCTIONS[tag] is None:
-        raise MissingNameError(f"this torch lacks the symbolic function {tag}. Load with the torch that saved it.")
+        raise MissingNameError(
+            f"this torch lacks the symbolic function {tag}", remedy="Load with the torch that saved it."
+        )
     operands = [built[field] for field in fields]
-    return _FUNCTIONS[tag](*operands) if tag in _EVALUATED else _FUNCTIONS[tag](*operands, evaluate=False)
+    with refusal_of("a symbolic expression", *_SYMPY_REFUSALS):
+        return _FUNCTIONS[tag](*operands) if tag in _EVALUATED else _FUNCTIONS[tag](*operands, evaluate=False)

@@ -6,21 +6,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphpickle._codec.decoder import Decoder, decodes
+from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
-from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.registry import Codecs
+from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.kinds import TensorKinds, with_grad_flags
-from graphpickle._codec.tensors.storages import allocate, copy_values, storage_bytes
+from graphpickle._codec.tensors.storages import copy_values, storage_bytes, zeroed
 from graphpickle._codec.tensors.tensor_loader import View, real_view, with_flags
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
 from graphpickle._codec.values.constants import parse_device
-from graphpickle._format import tables as rows
+from graphpickle._format.schema import External, TensorHooks
+from graphpickle._format.tables import CONJUGATE, DATA, EXTERNAL, META, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from graphpickle._torch import pytrees, tensors
-from graphpickle.errors import StateDictError, UnsupportedValueError, UsageError
+from graphpickle.errors import Argument, Phrase, StateDictError, UnsupportedValueError, UsageError
 
-_LAZY_BITS = rows.CONJUGATE | rows.NEGATIVE
+codecs = Codecs()
+
+_LAZY_BITS = CONJUGATE | NEGATIVE
 # Tracing turns a tensor that the code makes into a buffer of this name, which no checkpoint of the model has.
 _TRACED_CONSTANT = "_tensor_constant"
+_PASS_WEIGHTS = Phrase("Pass the model's ", Argument("state_dict"), ", or ", Argument("fake", True), ".")
 
 
 def state_of(root: Any) -> dict[str, Any]:
@@ -30,18 +35,24 @@ def state_of(root: Any) -> dict[str, Any]:
         own = holder.state_dict(keep_vars=True) if isinstance(holder, nn.Module) else holder.state_dict
         if clashes := [key for key, value in own.items() if state.setdefault(key, value) is not value]:
             raise UnsupportedValueError(
-                f"two modules hold different tensors under {clashes[0]!r}, which one state_dict cannot supply. "
-                "Save them apart, or as children of one nn.ModuleDict."
+                f"two modules hold different tensors under {clashes[0]!r}, which one state_dict cannot supply",
+                remedy="Save them apart, or as children of one nn.ModuleDict.",
             )
     return state
 
 
-def _holders(value: Any) -> Iterator[Any]:
-    if isinstance(value, nn.Module | torch.export.ExportedProgram):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _holders(item)
+def _holders(root: object) -> Iterator[Any]:
+    """The modules and programs in nested containers, each once."""
+    waiting, seen = [root], set()
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, nn.Module | torch.export.ExportedProgram):
+            yield value
+        elif isinstance(value, list | tuple | dict):
+            waiting += reversed(value.values() if isinstance(value, dict) else value)
 
 
 def announce_externals(encoder: Encoder, state: dict[str, Any]) -> None:
@@ -68,12 +79,12 @@ def leave_out_externals(encoder: Encoder, state: dict[str, Any]) -> None:
         kind = tables.storage_kinds[index]
         external = [view for view in views if id(view) in supplied]
         covered = len(external) == len(views) or any(
-            _fills(view, kind.nbytes) for view in external if kind.source == rows.DATA
+            _fills(view, kind.nbytes) for view in external if kind.source == DATA
         )
-        if external and covered and kind.source == rows.DATA:
+        if external and covered and kind.source == DATA:
             if index not in kinds:
                 kinds[index] = len(tables.storage_kinds)
-                tables.storage_kinds.append(kind._replace(source=rows.EXTERNAL))
+                tables.storage_kinds.append(kind._replace(source=EXTERNAL))
             tables.storages[storage] = kinds[index]
 
 
@@ -93,13 +104,13 @@ class Externals:
         self._decoder, self._tables = decoder, decoder.tables
         self._state: Mapping[str, Any] = {}
         self._given: dict[int, Any] = {}  # by operand
+        self._operands = dict(decoder.tables.externals or ())  # by key
 
     def accept(self, state: Mapping[str, Any] | None, views: list[View]) -> None:
         if self._tables.externals is None:
             if state:
-                raise UsageError(
-                    'state_dict= is for payloads saved with Options(tensors="external"), and this one was not.'
-                )
+                applies = ' is for payloads saved with Options(tensors="external"), and this one was not'
+                raise UsageError(Phrase(Argument("state_dict"), applies), remedy="Leave it out.")
             return
         if self._decoder.fake and state is None:
             return
@@ -109,11 +120,9 @@ class Externals:
             keys.setdefault(key if operand is None else operand, []).append(key)
         problems = [problem for operand, names in keys.items() if (problem := self._take(operand, names, views))]
         if problems:
-            cause = "state_dict= does not fit the payload" if state is not None else "the payload holds no weights"
-            more = f"; and {len(problems) - 50} more" if len(problems) > 50 else ""
-            raise StateDictError(
-                f"{cause}: {'; '.join(problems[:50])}{more}. Pass the model's state_dict=, or fake=True."
-            )
+            misfit = Phrase(Argument("state_dict"), " does not fit the payload")
+            cause = "the payload holds no weights" if state is None else misfit
+            raise StateDictError(cause, details=problems, remedy=_PASS_WEIGHTS)
 
     def _take(self, operand: int | str, keys: list[str], views: list[View]) -> str | None:
         present = [key for key in keys if key in self._state]
@@ -123,15 +132,12 @@ class Externals:
             )
         if isinstance(operand, str):
             return None
-        if operand < 0:
+        if whole := self._tables.view_as(operand, External):
+            shape = tuple(map(self._tables.constant, self._tables.items(whole.shape)))
+            dtype = f"torch.{self._tables.items(whole.dtype)[0]}"
+        else:
             view = views[self._tables.tensor_layouts[~operand]]
             shape, dtype = view.geometry[0], str(view.dtype)
-        else:
-            _, sizes, kind, *_ = self._tables.items(operand)
-            shape, dtype = (
-                tuple(map(self._tables.constant, self._tables.items(sizes))),
-                f"torch.{self._tables.items(kind)[0]}",
-            )
         first = self._given[operand] = self._state[present[0]]
         for key in present:
             given = self._state[key]
@@ -146,7 +152,7 @@ class Externals:
         return None
 
     def _has_values(self, given: torch.Tensor, operand: int) -> bool:
-        device = self._tables.storage_kinds[self._tables.storages[self._tables.tensor_storages[~operand]]].device
+        device = self._tables.tensor_storage_kind(operand).device
         return (
             tensors.classify(given) in ("dense", "cast")
             and not tensors.is_fake(given)
@@ -157,14 +163,14 @@ class Externals:
         tables = self._tables
         if isinstance(operand, str) or operand >= 0:
             return False
-        return tables.storage_kinds[tables.storages[tables.tensor_storages[~operand]]].source == rows.DATA
+        return tables.tensor_storage_kind(operand).source == DATA
 
     def bind_storages(self, views: list[View], memories: list[torch.Tensor | None]) -> dict[int, torch.Tensor]:
         """Fill in the external storages. Returns, by operand, the caller's tensors that can be used as they are."""
         if not self._given:
             return {}
         tables, adopted = self._tables, {}
-        hooked = {entry[1] for entry in tables.values if entry[0] == "tensor_hooks"}  # the caller's must not gain hooks
+        hooked = {hooks.subject for _, hooks in tables.each(TensorHooks)}  # the caller's must not gain hooks
         groups: dict[int, list[tuple[int, View, torch.Tensor]]] = {}
         for operand, given in self._given.items():
             if operand < 0:
@@ -173,8 +179,8 @@ class Externals:
         for storage, group in groups.items():
             kind = tables.storage_kinds[tables.storages[storage]]
             # A model that was traced without weights gets them where they are.
-            device = group[0][2].device if kind.source == rows.META else parse_device(kind.device)
-            if kind.source != rows.DATA and _fits_in_place(group, kind.nbytes, device):
+            device = group[0][2].device if kind.source == META else parse_device(kind.device)
+            if kind.source != DATA and _fits_in_place(group, kind.nbytes, device):
                 memories[storage] = storage_bytes(group[0][2])
                 adopted.update(
                     {
@@ -185,14 +191,15 @@ class Externals:
                 )
                 continue
             memory = memories[storage]
-            if memory is None or kind.source == rows.META:
-                memory = memories[storage] = _zeros(kind.nbytes, device)
+            if memory is None or kind.source == META:
+                memory = memories[storage] = zeroed(kind.nbytes, [view for _, view, _ in group], device)
             for _, view, given in group:
                 copy_values(with_flags(real_view(memory, view), view.flags & _LAZY_BITS), given)
         return adopted
 
     def whole_tensor(self, key: str) -> Any | None:
-        return next((self._given.get(operand) for name, operand in self._tables.externals or () if name == key), None)  # type: ignore[arg-type]
+        operand = self._operands.get(key)
+        return self._given.get(operand) if isinstance(operand, int) else None
 
     def load_computed_keys(self, root: Any) -> None:
         computed = [key for key, operand in self._tables.externals or () if operand is None and key in self._state]
@@ -205,10 +212,6 @@ class Externals:
                 }:
                     state.update(given)
                     holder.load_state_dict(state)
-
-
-def _zeros(nbytes: int, device: torch.device) -> torch.Tensor:
-    return allocate(nbytes, View(torch.uint8, ((nbytes,), (1,), 0), 0), device).zero_()
 
 
 def _same_leaves(a: Any, b: Any) -> bool:
@@ -232,7 +235,7 @@ def _fits_in_place(group: list[tuple[int, View, torch.Tensor]], nbytes: int, dev
     """Whether the tensors already lie in one storage as the saved ones did. Views and as_strided depend on that."""
     return len({tensors.storage_identity(given) for _, _, given in group}) == 1 and all(
         (given.shape, given.stride(), given.storage_offset()) == view.geometry
-        and rows.CONJUGATE * given.is_conj() | rows.NEGATIVE * given.is_neg() == view.flags & _LAZY_BITS
+        and CONJUGATE * given.is_conj() | NEGATIVE * given.is_neg() == view.flags & _LAZY_BITS
         and given.untyped_storage().nbytes() >= nbytes
         and given.device.type == device.type
         and device.index in (None, given.device.index)
@@ -241,24 +244,24 @@ def _fits_in_place(group: list[tuple[int, View, torch.Tensor]], nbytes: int, dev
 
 
 def _has_flags(given: torch.Tensor, flags: int) -> bool:
-    kind = nn.Parameter if flags & rows.PARAMETER else torch.Tensor
-    return type(given) is kind and given.requires_grad == bool(flags & rows.REQUIRES_GRAD)
+    kind = nn.Parameter if flags & PARAMETER else torch.Tensor
+    return type(given) is kind and given.requires_grad == bool(flags & REQUIRES_GRAD)
 
 
-@decodes("external")
+@codecs.decodes("external")
 def _decode_external(
     decoder: Decoder, key: str, shape: Any, dtype: torch.dtype, device: torch.device, flags: int
 ) -> Any:
     """A tensor that is not one strided view is the caller's own object."""
     if decoder.fake:
-        with decoder.part(FakeWorld).mode():
+        with decoder.part(FakeWorld).mode(), refusal_of("an external tensor", *TORCH_REFUSALS, TypeError):
             return with_grad_flags(torch.empty(shape, dtype=dtype, device=device), flags)
     given = decoder.part(Externals).whole_tensor(key)
     if given is None:
-        raise StateDictError(f"{key!r} is missing. Pass the model's state_dict=, or fake=True.")
+        raise StateDictError(f"{key!r} is missing", remedy=_PASS_WEIGHTS)
     moved = given.to(device)
     same = (moved.requires_grad, tensors.is_parameter(moved)) == (
-        bool(flags & rows.REQUIRES_GRAD),
-        bool(flags & rows.PARAMETER),
+        bool(flags & REQUIRES_GRAD),
+        bool(flags & PARAMETER),
     )
     return moved if same else with_grad_flags(moved.detach(), flags)

@@ -5,22 +5,27 @@ from typing import Any
 
 import torch
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes_instances
-from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
+from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.storages import allocate
 from graphpickle._codec.tensors.tensor_loader import View
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
+from graphpickle._codec.torch_private import script_objects
 from graphpickle._codec.values.containers import encode_attributes
 from graphpickle._codec.values.references import expect_class
-from graphpickle._format import tables as rows
 from graphpickle._format.dtypes import QUANTIZED_DTYPES
-from graphpickle._format.tables import Entry, Operand
+from graphpickle._format.schema import Operand, Row
+from graphpickle._format.tables import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from graphpickle._format.validate.tensors import elements_reached
-from graphpickle._torch import exotic, script_objects, tensors
+from graphpickle._torch import exotic, tensors
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
+codecs = Codecs()
+
 _PACKED_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
+_checked_by_torch = refusal_of("a tensor", *TORCH_REFUSALS)
 _UNINITIALIZED: tuple[Any, Any] = (torch.nn.UninitializedBuffer, torch.nn.UninitializedParameter)
 
 
@@ -33,16 +38,16 @@ class TensorKinds(dict[tuple[type, int], tuple[str, bool, int]]):
         self.external_keys: dict[int, str] = {}  # by id(): the tensors that are left to state_dict=
 
     def learn(self, key: tuple[type, int], tensor: torch.Tensor) -> tuple[str, bool, int]:
-        flags = rows.CONJUGATE * tensor.is_conj() | rows.NEGATIVE * tensor.is_neg()
+        flags = CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
         self[key] = (
             tensors.classify(tensor),
             tensors.is_fake(tensor),
-            flags | rows.PARAMETER * (key[0] is torch.nn.Parameter),
+            flags | PARAMETER * (key[0] is torch.nn.Parameter),
         )
         return self[key]
 
 
-@encodes_instances(torch.Tensor)
+@codecs.encodes_instances(torch.Tensor)
 def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
     operand = encoder.operands.get(id(tensor))
     if type(operand) is int:
@@ -56,7 +61,7 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
         # The parts of a sparse tensor are views of it, and it is described by them.
         base_operand = None if base is None or base.layout != torch.strided else encode_tensor(encoder, base)
         if "_is_param" in attributes and tensors.is_parameter(tensor):
-            flags |= rows.PARAMETER
+            flags |= PARAMETER
         is_strided = type(base_operand) is int and base_operand < 0
         operand = encoder.operands[id(tensor)] = kinds.add(tensor, fake, flags, base_operand if is_strided else None)  # type: ignore[arg-type]
     elif kind == "functional":
@@ -68,8 +73,8 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
         operand = encoder.shared(tensor, lambda: _describe(encoder, kind, tensor))
     else:
         raise UnsupportedValueError(
-            f"a {kind} tensor of type {type(tensor).__qualname__} cannot be taken apart. "
-            "Use an ordinary tensor, or give the class __tensor_flatten__ and __tensor_unflatten__."
+            f"a {kind} tensor of type {type(tensor).__qualname__} cannot be taken apart",
+            remedy="Use an ordinary tensor, or give the class __tensor_flatten__ and __tensor_unflatten__.",
         )
     if not fake and any(hooks := tensors.gradient_hooks(tensor)):
         encoder.add(("tensor_hooks", operand, *encoder.items(hooks, lambda _: ".hooks")))
@@ -79,7 +84,8 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
     return operand
 
 
-@decodes("tensor_hooks")
+@codecs.decodes("tensor_hooks")
+@_checked_by_torch
 def _decode_tensor_hooks(_: Decoder, tensor: torch.Tensor, on_gradient: Any, after_accumulation: Any) -> None:
     if not tensors.is_fake(tensor):
         for hook in on_gradient:
@@ -89,22 +95,22 @@ def _decode_tensor_hooks(_: Decoder, tensor: torch.Tensor, on_gradient: Any, aft
 
 
 def _flags(tensor: torch.Tensor) -> int:
-    return rows.REQUIRES_GRAD * tensor.requires_grad | rows.PARAMETER * tensors.is_parameter(tensor)
+    return REQUIRES_GRAD * tensor.requires_grad | PARAMETER * tensors.is_parameter(tensor)
 
 
 def with_grad_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
-    requires_grad = bool(flags & rows.REQUIRES_GRAD)
-    if flags & rows.PARAMETER:
+    requires_grad = bool(flags & REQUIRES_GRAD)
+    if flags & PARAMETER:
         return tensors.as_parameter(tensor, requires_grad)
     return tensor if tensor.requires_grad == requires_grad else tensor.requires_grad_(requires_grad)
 
 
-def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Entry:
+def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Row:
     try:
         parts = _PARTS[kind](tensor)
     except RuntimeError as error:
         raise UnsupportedValueError(
-            f"torch cannot take this {kind} tensor apart ({error!s:.200}). Use a dense one."
+            f"torch cannot take this {kind} tensor apart ({error!s:.200})", remedy="Use a dense one."
         ) from error
     return (kind, *encoder.items(parts, lambda _: ""))
 
@@ -122,7 +128,8 @@ def _sparse_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
     return _flags(tensor), tensor.layout, tuple(tensor.shape), coalesced, *exotic.sparse_parts(tensor)
 
 
-@decodes("sparse")
+@codecs.decodes("sparse")
+@_checked_by_torch
 def _decode_sparse(_: Decoder, flags: int, layout: torch.layout, shape: Any, coalesced: bool, *parts: Any) -> Any:
     return with_grad_flags(exotic.make_sparse(layout, _sizes(shape), coalesced, parts), flags)
 
@@ -132,10 +139,14 @@ def _quantized_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
     return _flags(tensor), tensor.dtype, *geometry, *exotic.quantized_parts(tensor)
 
 
-@decodes("quantized")
+@codecs.decodes("quantized")
+@_checked_by_torch
 def _decode_quantized(_: Decoder, flags: int, dtype: Any, shape: Any, stride: Any, offset: int, *parts: Any) -> Any:
     memory, *quantizer = parts
     _sizes((*shape, *stride, offset))
+    per_tensor = [type(part) for part in quantizer] == [float, int]
+    if not (per_tensor or (len(quantizer) == 3 and all(map(torch.is_tensor, quantizer[:2])))):
+        raise InvalidPayloadError("a quantized tensor has a malformed quantizer")
     available = memory.untyped_storage().nbytes() * _PACKED_PER_BYTE.get(dtype, 1)
     if str(dtype).removeprefix("torch.") not in QUANTIZED_DTYPES:
         raise InvalidPayloadError("a quantized tensor has a dtype that is not quantized")
@@ -158,24 +169,29 @@ def _users_class(kind: Any) -> Any:
     return kind
 
 
-@decodes("wrapper")
+@codecs.decodes("wrapper")
 def _decode_wrapper(_: Decoder, flags: int, kind: Any, inner: Any, context: Any, shape: Any, stride: Any) -> Any:
-    made = _users_class(kind).__tensor_unflatten__(dict(inner), context, torch.Size(_sizes(shape)), _sizes(stride))
-    return with_grad_flags(made, flags)
+    if not hasattr(_users_class(kind), "__tensor_unflatten__"):
+        raise InvalidPayloadError("the class of a wrapper tensor cannot put one together")
+    made = kind.__tensor_unflatten__(dict(inner), context, torch.Size(_sizes(shape)), _sizes(stride))
+    with refusal_of("a tensor's flags", RuntimeError):
+        return with_grad_flags(made, flags)
 
 
 def _cast_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
     return _flags(tensor), type(tensor), tensors.make_subclass(torch.Tensor, tensor)
 
 
-@decodes("cast")
+@codecs.decodes("cast")
+@_checked_by_torch
 def _decode_cast(_: Decoder, flags: int, kind: Any, plain: torch.Tensor) -> torch.Tensor:
     if tensors.is_fake(plain):  # a fake tensor cannot be of another class
-        return with_grad_flags(plain, flags | rows.PARAMETER * issubclass(_users_class(kind), torch.nn.Parameter))
+        return with_grad_flags(plain, flags | PARAMETER * issubclass(_users_class(kind), torch.nn.Parameter))
     return with_grad_flags(tensors.make_subclass(_users_class(kind), plain), flags)
 
 
-@decodes("nested")
+@codecs.decodes("nested")
+@_checked_by_torch
 def _decode_nested(_: Decoder, flags: int, buffer: torch.Tensor, sizes: Any, strides: Any, offsets: Any) -> Any:
     if not (buffer.dim() == 1 and buffer.is_contiguous() and not buffer.storage_offset() and sizes):
         raise InvalidPayloadError("the buffer of a nested tensor is malformed")
@@ -185,30 +201,42 @@ def _decode_nested(_: Decoder, flags: int, buffer: torch.Tensor, sizes: Any, str
     return with_grad_flags(exotic.make_nested(buffer, sizes, strides, offsets), flags)
 
 
-@decodes("jagged")
+@codecs.decodes("jagged")
+@_checked_by_torch
 def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, lengths: Any, *rest: Any) -> torch.Tensor:
-    if not all(isinstance(extreme, torch.Tensor) for extreme in rest[1].values()):
+    ragged_dimension, extremes = rest
+    if not all(isinstance(extreme, torch.Tensor) for extreme in extremes.values()):
         raise InvalidPayloadError("the cached lengths of a jagged tensor are malformed")
+    if not (offsets.dim() == 1 and len(offsets) and 1 <= ragged_dimension <= values.dim()):
+        raise InvalidPayloadError("the offsets of a jagged tensor are malformed")
+    if values.device != offsets.device or (lengths is not None and lengths.dim() != 1):
+        raise InvalidPayloadError("the parts of a jagged tensor do not fit together")
     if tensors.is_fake(values):
         decoder.part(FakeWorld).shape_env()  # the ragged size is a symbol
     return with_grad_flags(exotic.make_jagged(values, offsets, lengths, *rest), flags)
 
 
-@decodes("mkldnn")
+@codecs.decodes("mkldnn")
+@_checked_by_torch
 def _decode_mkldnn(_: Decoder, flags: int, dense: torch.Tensor) -> torch.Tensor:
     exotic.require_own_memory(dense)
     return with_grad_flags(dense if tensors.is_fake(dense) else dense.to_mkldnn(), flags)
 
 
-decodes("batched")(lambda _, inner, dim, level: tensors.make_batched(inner, dim, level))
+@codecs.decodes("batched")
+@_checked_by_torch
+def _decode_batched(_: Decoder, inner: torch.Tensor, dimension: int, level: int) -> torch.Tensor:
+    return tensors.make_batched(inner, dimension, level)
 
 
-@decodes("tracked")
+@codecs.decodes("tracked")
+@_checked_by_torch
 def _decode_tracked(_: Decoder, flags: int, inner: torch.Tensor) -> torch.Tensor:
     return with_grad_flags(tensors.make_tracked(inner), flags)
 
 
-@decodes("uninitialized")
+@codecs.decodes("uninitialized")
+@_checked_by_torch
 def _decode_uninitialized(decoder: Decoder, is_parameter: bool, requires_grad: bool, device: Any, dtype: Any) -> Any:
     """It holds no data and has no fake form, so in a fake load it waits on the meta device."""
     device = torch.device("meta") if decoder.fake else device
@@ -235,17 +263,18 @@ _PARTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
-@encodes_instances(torch.ScriptObject, script_objects.ScriptObjectWithoutData)
+@codecs.encodes_instances(torch.ScriptObject, script_objects.ScriptObjectWithoutData)
 def _encode_script_object(encoder: Encoder, value: Any) -> Operand:
     try:
         return encoder.shared(
             value, lambda: ("script_object", *encoder.items(script_objects.script_object_parts(value)))
         )
     except ValueError as error:
-        raise UnsupportedValueError(f"{error}. Give the class def_pickle, or remove the object.") from None
+        raise UnsupportedValueError(f"{error}", remedy="Give the class def_pickle, or remove the object.") from None
 
 
-@decodes("script_object")
+@codecs.decodes("script_object")
 def _decode_script_object(decoder: Decoder, class_name: str, state: Any) -> Any:
     decoder.trust.require_class(class_name)
-    return script_objects.make_script_object(class_name, state)
+    with refusal_of(f"the state of a {class_name}", *TORCH_REFUSALS):
+        return script_objects.make_script_object(class_name, state)

@@ -8,7 +8,7 @@ from graphpickle._codec.tensors.storages import copy_values, host_view, storage_
 from graphpickle._torch import tensors
 
 
-class StorageReader:
+class StorageSaver:
     """Reads the storages of a save, from any thread. `views` has the tensors on each."""
 
     def __init__(self, views: list[list[torch.Tensor]], saved: list[int]) -> None:
@@ -33,7 +33,7 @@ class StorageReader:
         """An NPU may keep a storage in a private layout, so its bytes are rebuilt from the values of its tensors."""
         with self._lock:
             if self._host_copy is None or self._host_copy[0] != storage:
-                host = torch.zeros(self._views[storage][0].untyped_storage().nbytes(), dtype=torch.uint8)
+                host = torch.zeros(self._views[storage][0].untyped_storage().nbytes(), dtype=torch.uint8, device="cpu")
                 for tensor in self._views[storage]:
                     copy_values(view_like(host, tensor), tensor.detach().cpu())
                 self._host_copy = storage, host

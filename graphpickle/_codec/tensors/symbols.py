@@ -5,19 +5,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
-from graphpickle._codec.tensors.fake_modes import FakeWorld
-from graphpickle._format.tables import Extent, Operand, SymbolicNumber
-from graphpickle._torch import fake_modes
+from graphpickle._codec.decoder import Decoder
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
+from graphpickle._codec.tensors.fake_world import FakeWorld
+from graphpickle._codec.torch_private import fake_modes
+from graphpickle._format.schema import Operand
+from graphpickle._format.tables import Extent, SymbolicNumber
 from graphpickle.errors import UnsupportedValueError
 
+codecs = Codecs()
+
 _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
-# What the example inputs happened to be, and what follows from other facts.
-_INCIDENTAL_FACTS = ("hint", "hint_override", "source", "axiom")
 
 
 class SymbolWriter:
+    omitted_facts: tuple[str, ...] = ()
+
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._table: Any = None
@@ -43,10 +47,12 @@ class SymbolWriter:
     def number(self, value: Any) -> int:
         node = value.node
         if getattr(node, "shape_env", None) is None:
-            raise UnsupportedValueError(f"the size {value} belongs to no ShapeEnv. Save the tensor that it comes from.")
-        hint = node.hint if isinstance(node.hint, int | float) and not self._encoder.canonical else None
+            raise UnsupportedValueError(
+                f"the size {value} belongs to no ShapeEnv", remedy="Save the tensor that it comes from."
+            )
+        hint = node.hint if isinstance(node.hint, int | float) and "hint" not in self.omitted_facts else None
         if type(hint) is int and not -(1 << 63) <= hint < 1 << 63:
-            raise UnsupportedValueError(f"the symbolic integer {value} does not fit in 64 bits. Use a float.")
+            raise UnsupportedValueError(f"the symbolic integer {value} does not fit in 64 bits", remedy="Use a float.")
         row = SymbolicNumber(_KINDS[type(value)], self._index(node.shape_env, node.expr), hint)
         key = (*row[:2], repr(hint))
         if key not in self._rows:
@@ -67,7 +73,7 @@ class SymbolWriter:
         if self._table is None:
             from graphpickle._codec.tensors.expressions import ExpressionTable
 
-            self._table = ExpressionTable(self._encoder.tables, _INCIDENTAL_FACTS if self._encoder.canonical else ())
+            self._table = ExpressionTable(self._encoder.tables, self.omitted_facts)
         return self._table.index(env, expression)
 
 
@@ -79,7 +85,7 @@ class SymbolReader:
         self.numbers: list[Any] = []
         if decoder.tables.expressions:
             from graphpickle._codec.tensors.expressions import read_expressions
-            from graphpickle._torch import shapes
+            from graphpickle._codec.torch_private import shapes
 
             world = decoder.part(FakeWorld)
             env = world.shape_env()
@@ -94,29 +100,29 @@ class SymbolReader:
         return tuple([value if value >= 0 else self.numbers[~value] for value in values])
 
 
-@encodes(*_KINDS)
+@codecs.encodes(*_KINDS)
 def _encode_symbolic(encoder: Encoder, value: Any) -> Operand:
     return encoder.intern(("symbolic", encoder.part(SymbolWriter).number(value)))
 
 
-decodes("symbolic")(lambda decoder, index: decoder.part(SymbolReader).numbers[index])
+codecs.decodes("symbolic")(lambda decoder, index: decoder.part(SymbolReader).numbers[index])
 
 
-@encodes_instances("sympy.core.basic.Basic")
+@codecs.encodes_instances("sympy.core.basic.Basic")
 def _encode_expression(encoder: Encoder, expression: Any) -> Operand:
     return encoder.intern(("expression", encoder.part(SymbolWriter).bare(expression)))
 
 
-decodes("expression")(lambda decoder, index: decoder.part(SymbolReader).expressions[index])
+codecs.decodes("expression")(lambda decoder, index: decoder.part(SymbolReader).expressions[index])
 
 
-@encodes_instances(fake_modes.VALUE_RANGES)
+@codecs.encodes_instances(fake_modes.VALUE_RANGES)
 def _encode_value_range(encoder: Encoder, bounds: Any) -> Operand:
     return encoder.intern(("value_range", *encoder.items((bounds.lower, bounds.upper))))
 
 
-@decodes("value_range")
+@codecs.decodes("value_range")
 def _decode_value_range(_: Decoder, lower: Any, upper: Any) -> Any:
-    from graphpickle._torch import shapes
+    from graphpickle._codec.torch_private import shapes
 
     return shapes.value_range(lower, upper)

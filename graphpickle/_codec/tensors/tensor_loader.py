@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import torch
 
 from graphpickle._codec.decoder import Decoder
-from graphpickle._codec.tensors.fake_modes import FakeWorld
+from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.symbols import SymbolReader
 from graphpickle._codec.values.constants import parse_device, torch_constant
-from graphpickle._format import tables as rows
 from graphpickle._format.dtypes import ITEM_SIZES
+from graphpickle._format.tables import CONJUGATE, NEGATIVE, NOT_LEAF, PARAMETER, REQUIRES_GRAD, Layout
 from graphpickle._format.validate.tensors import elements_reached
 from graphpickle._torch import fakes, tensors
 
-_LAZY_BITS = rows.CONJUGATE | rows.NEGATIVE
+_LAZY_BITS = CONJUGATE | NEGATIVE
 
 
 class View(NamedTuple):
@@ -38,7 +38,7 @@ def decode_layouts(decoder: Decoder) -> list[View]:
     ]
 
 
-def _span(layout: rows.Layout) -> int | None:
+def _span(layout: Layout) -> int | None:
     if layout.offset or min(*layout.shape, *layout.stride, 0, 0) < 0:
         return None
     return elements_reached(layout.shape, layout.stride, 0) * ITEM_SIZES[layout.dtype]
@@ -52,10 +52,10 @@ def real_view(memory: torch.Tensor, view: View) -> torch.Tensor:
 
 def with_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
     if flags & _LAZY_BITS:
-        tensors.set_lazy_bits(tensor, bool(flags & rows.CONJUGATE), bool(flags & rows.NEGATIVE))
-    if flags & rows.PARAMETER:
-        return tensors.make_subclass(torch.nn.Parameter, tensor, bool(flags & rows.REQUIRES_GRAD))
-    return tensor.requires_grad_() if flags & rows.REQUIRES_GRAD else tensor
+        tensors.set_lazy_bits(tensor, bool(flags & CONJUGATE), bool(flags & NEGATIVE))
+    if flags & PARAMETER:
+        return tensors.make_subclass(torch.nn.Parameter, tensor, bool(flags & REQUIRES_GRAD))
+    return tensor.requires_grad_() if flags & REQUIRES_GRAD else tensor
 
 
 def build_tensors(decoder: Decoder, views: list[View], memories: list[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -116,8 +116,8 @@ class _FakeBuilder:
         flags = view.flags
         if flags & _LAZY_BITS:
             meta = meta.detach()
-            tensors.set_lazy_bits(meta, bool(flags & rows.CONJUGATE), bool(flags & rows.NEGATIVE))
-        has_history = bool(flags & rows.NOT_LEAF) and fakes.autograd_works_on(device)
+            tensors.set_lazy_bits(meta, bool(flags & CONJUGATE), bool(flags & NEGATIVE))
+        has_history = bool(flags & NOT_LEAF) and fakes.autograd_works_on(device)
         if base is None:
             fake = self._maker.wrap(meta, device)
             fake = self._maker.with_history(fake) if has_history else fake
@@ -126,6 +126,6 @@ class _FakeBuilder:
                 if has_history and not base.requires_grad:  # an earlier view of the base was what required it
                     base = self._maker.view(base, meta, device, view.geometry).requires_grad_()
                 fake = self._maker.view(base, meta, device, view.geometry)
-        if flags & rows.REQUIRES_GRAD and not fake.requires_grad:
+        if flags & REQUIRES_GRAD and not fake.requires_grad:
             fake.requires_grad_()
-        return tensors.as_parameter(fake, fake.requires_grad) if flags & rows.PARAMETER and fake.is_leaf else fake
+        return tensors.as_parameter(fake, fake.requires_grad) if flags & PARAMETER and fake.is_leaf else fake

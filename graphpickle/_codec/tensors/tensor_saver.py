@@ -6,11 +6,12 @@ import torch
 
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.tensors.symbols import SymbolWriter
+from graphpickle._codec.torch_private import fake_modes
 from graphpickle._codec.values.constants import torch_name
-from graphpickle._format import tables as rows
 from graphpickle._format.dtypes import ITEM_SIZES
+from graphpickle._format.tables import DATA, FAKE, META, NOT_LEAF, REQUIRES_GRAD, Layout, StorageKind
 from graphpickle._format.validate.tensors import validate_view
-from graphpickle._torch import fake_modes, tensors
+from graphpickle._torch import tensors
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 
@@ -31,7 +32,7 @@ class TensorWriter:
         """Returns the tensor's operand. `flags` are those that follow from its kind; `base` is an operand."""
         tables = self._tables
         if tensor.requires_grad:
-            flags |= rows.REQUIRES_GRAD | (rows.NOT_LEAF if fake and not tensor.is_leaf else 0)
+            flags |= REQUIRES_GRAD | (NOT_LEAF if fake and not tensor.is_leaf else 0)
         shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
         if fake and tensors.has_symbolic_sizes(tensor):
             key: tuple[Any, ...] = (tensor.dtype, flags, self._symbols.extents((*shape, *stride, offset)))
@@ -59,12 +60,10 @@ class TensorWriter:
     def _add_layout(self, dtype: torch.dtype, flags: int, extents: tuple[int, ...]) -> int:
         if torch_name(dtype) not in ITEM_SIZES:
             raise UnsupportedValueError(
-                f"{dtype} is newer than this graphpickle. Upgrade it, or view the tensor as uint8."
+                f"{dtype} is newer than this graphpickle", remedy="Upgrade it, or view the tensor as uint8."
             )
         rank = len(extents) // 2
-        self._tables.layouts.append(
-            rows.Layout(torch_name(dtype), extents[:rank], extents[rank:-1], extents[-1], flags)
-        )
+        self._tables.layouts.append(Layout(torch_name(dtype), extents[:rank], extents[rank:-1], extents[-1], flags))
         return len(self._tables.layouts) - 1
 
     def _add_storage(self, tensor: torch.Tensor, device: torch.device, fake: bool) -> int:
@@ -74,9 +73,9 @@ class TensorWriter:
         key = (fake or (self._drops_data and not tensor.is_meta), device, nbytes, tensor.dtype)
         kind = self._kinds.get(key)
         if kind is None:
-            source = rows.FAKE if key[0] else rows.META if tensor.is_meta else rows.DATA
+            source = FAKE if key[0] else META if tensor.is_meta else DATA
             kind = self._kinds[key] = len(self._tables.storage_kinds)
-            self._tables.storage_kinds.append(rows.StorageKind(source, str(device), nbytes, torch_name(tensor.dtype)))
+            self._tables.storage_kinds.append(StorageKind(source, str(device), nbytes, torch_name(tensor.dtype)))
             if fake and not self._has_settings:
                 self._has_settings = True
                 self._tables.settings.extend(fake_modes.settings_of(tensors.fake_mode_of(tensor)))
@@ -88,5 +87,7 @@ class TensorWriter:
         try:
             validate_view(self._tables.layouts[layout], self._tables.storage_kinds[kind])
         except InvalidPayloadError as error:
-            raise UnsupportedValueError(f'{error.problem}. Restore its data, or use Options(tensors="fake").') from None
+            raise UnsupportedValueError(
+                f"{error.problem}", remedy='Restore its data, or use Options(tensors="fake").'
+            ) from None
         self._checked_views.add((layout, kind))

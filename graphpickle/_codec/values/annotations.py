@@ -8,17 +8,20 @@ from typing import Any
 
 from torch.fx.tensor_type import Dyn, TensorType
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
+from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
 from graphpickle._codec.values.references import encode_by_name
-from graphpickle._format.tables import Operand
+from graphpickle._format.schema import Operand
 from graphpickle._format.text import is_annotation
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
-encodes_instances("typing._SpecialForm", "typing._SpecialGenericAlias")(encode_by_name)
+codecs = Codecs()
+
+codecs.encodes_instances("typing._SpecialForm", "typing._SpecialGenericAlias")(encode_by_name)
 
 
-@encodes_instances(types.GenericAlias, "typing._GenericAlias")
+@codecs.encodes_instances(types.GenericAlias, "typing._GenericAlias")
 def _encode_generic(encoder: Encoder, alias: Any) -> Operand:
     origin, arguments = typing.get_origin(alias), typing.get_args(alias)
     # get_origin gives `list` for typing.List[int] too, which FX prints differently.
@@ -26,7 +29,7 @@ def _encode_generic(encoder: Encoder, alias: Any) -> Operand:
     if not isinstance(alias, types.GenericAlias) and origin is not typing.Union and origin is not typing.Annotated:
         origin = spelled
     if _subscript(origin, arguments) != alias:
-        raise UnsupportedValueError(f"the annotation {alias!r} cannot be rebuilt. Use a simpler one.")
+        raise UnsupportedValueError(f"the annotation {alias!r} cannot be rebuilt", remedy="Use a simpler one.")
     return encoder.intern(("generic", *encoder.items((origin, *arguments))))
 
 
@@ -34,44 +37,47 @@ def _subscript(origin: Any, arguments: tuple[Any, ...]) -> Any:
     return origin[arguments[0] if len(arguments) == 1 else arguments]
 
 
-@decodes("generic")
+@codecs.decodes("generic")
 def _decode_generic(_: Decoder, origin: Any, *arguments: Any) -> Any:
     if not (isinstance(origin, type) or type(origin).__module__ == "typing"):
         raise InvalidPayloadError("a generic annotation has no type as its origin")
-    return _subscript(origin, arguments)
+    with refusal_of("an annotation", TypeError, SyntaxError, IndexError):
+        return _subscript(origin, arguments)
 
 
-encodes(types.UnionType)(lambda encoder, union: encoder.intern(("union", *encoder.items(union.__args__))))
+codecs.encodes(types.UnionType)(lambda encoder, union: encoder.intern(("union", *encoder.items(union.__args__))))
 
 
-@decodes("union")
+@codecs.decodes("union")
 def _decode_union(_: Decoder, *members: Any) -> Any:
     if not all(
         isinstance(member, type | types.GenericAlias) or type(member).__module__ == "typing" for member in members
     ):
         raise InvalidPayloadError("a union has a member that is no type")
-    return functools.reduce(operator.or_, members)
+    with refusal_of("a union", TypeError):
+        return functools.reduce(operator.or_, members)
 
 
-@encodes(typing.ForwardRef)
+@codecs.encodes(typing.ForwardRef)
 def _encode_forward_reference(encoder: Encoder, reference: typing.ForwardRef) -> Operand:
     if not is_annotation(reference.__forward_arg__):
-        raise UnsupportedValueError(f"the annotation {reference!r} is more than a name. Use the type itself.")
+        raise UnsupportedValueError(f"the annotation {reference!r} is more than a name", remedy="Use the type itself.")
     return encoder.intern(("forward_reference", reference.__forward_arg__))
 
 
-@decodes("forward_reference")
+@codecs.decodes("forward_reference")
 def _decode_forward_reference(_: Decoder, text: str) -> typing.ForwardRef:
     if not is_annotation(text):
         raise InvalidPayloadError("a forward reference is more than a name")
-    return typing.ForwardRef(text)
+    with refusal_of("a forward reference", SyntaxError, RecursionError):
+        return typing.ForwardRef(text)
 
 
-@encodes(TensorType)
+@codecs.encodes(TensorType)
 def _encode_tensor_type(encoder: Encoder, annotation: Any) -> Operand:
     return encoder.intern(("tensor_type", *encoder.items([None if dim is Dyn else dim for dim in annotation.__args__])))
 
 
-@decodes("tensor_type")
+@codecs.decodes("tensor_type")
 def _decode_tensor_type(_: Decoder, *dims: int | None) -> TensorType:
     return TensorType(tuple(Dyn if dim is None else operator.index(dim) for dim in dims))

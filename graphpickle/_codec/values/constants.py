@@ -1,16 +1,25 @@
 """Numbers, bytes and torch's own constants, with their exact type and bits."""
 
-import math
 import struct
 from typing import Any
 
 import numpy as np
 import torch
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
-from graphpickle._format.tables import Operand
-from graphpickle.errors import DeviceError, InvalidPayloadError, MissingNameError, UnsupportedValueError
+from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
+from graphpickle._format.schema import Operand
+from graphpickle.errors import (
+    Argument,
+    DeviceError,
+    InvalidPayloadError,
+    MissingNameError,
+    Phrase,
+    UnsupportedValueError,
+)
+
+codecs = Codecs()
 
 float_bits = struct.Struct("<d").pack
 _TORCH_CONSTANTS = {
@@ -22,7 +31,7 @@ _TORCH_CONSTANTS = {
 _NUMPY_KINDS = "biufc"
 
 
-@encodes(int, bool, float, bytes)
+@codecs.encodes(int, bool, float, bytes)
 def _encode_constant(encoder: Encoder, value: Any) -> Operand:
     if id(value) in encoder.operands:
         return encoder.operands[id(value)]
@@ -34,24 +43,26 @@ def _encode_constant(encoder: Encoder, value: Any) -> Operand:
     return encoder.remember(value, operand)
 
 
-decodes("const")(lambda _, value: value)
-decodes("big_int")(lambda _, digits: int.from_bytes(digits, "little", signed=True))
+codecs.decodes("const")(lambda _, value: value)
+codecs.decodes("big_int")(lambda _, digits: int.from_bytes(digits, "little", signed=True))
 
-encodes(type(...))(lambda encoder, _: encoder.intern(("ellipsis",)))
-decodes("ellipsis")(lambda _: ...)
+codecs.encodes(type(...))(lambda encoder, _: encoder.intern(("ellipsis",)))
+codecs.decodes("ellipsis")(lambda _: ...)
 
-encodes(complex)(lambda encoder, value: encoder.intern(("complex", *encoder.items((value.real, value.imag)))))
-decodes("complex")(lambda _, real, imag: complex(real, imag))
+codecs.encodes(complex)(lambda encoder, value: encoder.intern(("complex", *encoder.items((value.real, value.imag)))))
+codecs.decodes("complex")(lambda _, real, imag: complex(real, imag))
 
-encodes(bytearray)(lambda encoder, value: encoder.shared(value, lambda: ("bytearray", encoder.value(bytes(value)))))
-decodes("bytearray")(lambda _, data: bytearray(data))
+codecs.encodes(bytearray)(
+    lambda encoder, value: encoder.shared(value, lambda: ("bytearray", encoder.value(bytes(value))))
+)
+codecs.decodes("bytearray")(lambda _, data: bytearray(data))
 
 
 def torch_name(constant: object) -> str:
     return str(constant).removeprefix("torch.")
 
 
-@encodes(*_TORCH_CONSTANTS.values())
+@codecs.encodes(*_TORCH_CONSTANTS.values())
 def _encode_torch_constant(encoder: Encoder, value: Any) -> Operand:
     return encoder.intern((type(value).__name__, torch_name(value)))
 
@@ -59,14 +70,14 @@ def _encode_torch_constant(encoder: Encoder, value: Any) -> Operand:
 def torch_constant(tag: str, name: str) -> Any:
     found = vars(torch).get(name)
     if not isinstance(found, _TORCH_CONSTANTS[tag]):
-        raise MissingNameError(f"torch {torch.__version__} has no {tag} {name!r}. Load it with a newer torch.")
+        raise MissingNameError(f"torch {torch.__version__} has no {tag} {name!r}", remedy="Load it with a newer torch.")
     return found
 
 
 for _tag in _TORCH_CONSTANTS:
-    decodes(_tag)(lambda _, name, tag=_tag: torch_constant(tag, name))
+    codecs.decodes(_tag)(lambda _, name, tag=_tag: torch_constant(tag, name))
 
-encodes(torch.device)(lambda encoder, device: encoder.intern(("device", str(device))))
+codecs.encodes(torch.device)(lambda encoder, device: encoder.intern(("device", str(device))))
 
 
 def parse_device(text: str) -> torch.device:
@@ -74,56 +85,66 @@ def parse_device(text: str) -> torch.device:
         return torch.device(text)
     except RuntimeError:
         raise DeviceError(
-            f'the payload uses the device {text!r}, which this torch does not know. Pass device="cpu".'
+            f"the payload uses the device {text!r}, which this torch does not know",
+            remedy=Phrase("Pass ", Argument("device", "cpu"), "."),
         ) from None
 
 
-decodes("device")(lambda _, text: parse_device(text))
+codecs.decodes("device")(lambda _, text: parse_device(text))
 
 
-@encodes(torch.Generator)
+@codecs.encodes(torch.Generator)
 def _encode_generator(encoder: Encoder, generator: torch.Generator) -> Operand:
-    state = bytes(generator.get_state().tolist())
+    state = generator.get_state().numpy().tobytes()
     return encoder.shared(generator, lambda: ("generator", *encoder.items((generator.device, state))))
 
 
-@decodes("generator")
+@codecs.decodes("generator")
 def _decode_generator(_: Decoder, device: torch.device, state: bytes) -> torch.Generator:
-    content = torch.tensor(list(state), dtype=torch.uint8)
+    content = torch.from_numpy(np.frombuffer(state, np.uint8).copy())
     try:
         return torch.Generator(device).set_state(content)
     except RuntimeError as error:
         raise DeviceError(
-            f"a saved random generator cannot be restored on {device}. Load it where it was saved."
+            f"a saved random generator cannot be restored on {device}", remedy="Load it where it was saved."
         ) from error
 
 
 def _numpy_parts(value: Any) -> tuple[str, bytes]:
     if value.dtype.kind not in _NUMPY_KINDS:
-        raise UnsupportedValueError(f"it holds NumPy values of dtype {value.dtype}. Use numbers or booleans.")
+        raise UnsupportedValueError(f"it holds NumPy values of dtype {value.dtype}", remedy="Use numbers or booleans.")
     return value.dtype.str, value.tobytes()
 
 
 def _numpy_values(dtype: str, data: bytes) -> Any:
     if not (type(dtype) is str and dtype[1:2] in _NUMPY_KINDS and dtype[2:].isdigit()):
         raise InvalidPayloadError(f"{dtype!r} is no numeric NumPy dtype")
-    return np.frombuffer(data, dtype)
+    with refusal_of("NumPy data", TypeError, ValueError):
+        return np.frombuffer(data, dtype)
 
 
-encodes_instances(np.generic)(
+codecs.encodes_instances(np.generic)(
     lambda encoder, value: encoder.intern(("numpy_scalar", *encoder.items(_numpy_parts(value))))
 )
-decodes("numpy_scalar")(lambda _, dtype, data: _numpy_values(dtype, data).reshape(())[()])
 
 
-@encodes(np.ndarray)
+@codecs.decodes("numpy_scalar")
+def _decode_numpy_scalar(_: Decoder, dtype: str, data: bytes) -> np.generic:
+    values = _numpy_values(dtype, data)
+    if len(values) != 1:
+        raise InvalidPayloadError("a NumPy scalar has not one value")
+    return values[0]
+
+
+@codecs.encodes(np.ndarray)
 def _encode_array(encoder: Encoder, array: np.ndarray) -> Operand:
     return encoder.shared(array, lambda: ("numpy_array", *encoder.items((*_numpy_parts(array), array.shape))))
 
 
-@decodes("numpy_array")
+@codecs.decodes("numpy_array")
 def _decode_array(_: Decoder, dtype: str, data: bytes, shape: tuple[int, ...]) -> np.ndarray:
     values = _numpy_values(dtype, data)
-    if not all(type(size) is int for size in shape) or math.prod(shape) != values.size:
-        raise InvalidPayloadError("an array's shape is not that of its content")
-    return values.reshape(shape).copy()
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise InvalidPayloadError("an array's shape is not made of sizes")
+    with refusal_of("the shape of an array", ValueError):
+        return values.reshape(shape).copy()

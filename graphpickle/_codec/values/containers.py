@@ -2,19 +2,24 @@
 
 import collections
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes
+from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
 from graphpickle._codec.values.references import bindable
-from graphpickle._format.tables import Operand
+from graphpickle._format.schema import Operand
 from graphpickle._format.text import is_dunder
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.tensors import CUSTOM_REPR, is_torchs_attribute
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+codecs = Codecs()
+
+T = TypeVar("T")
 
 _MAX_EQUAL_HASHES = 200
 
@@ -27,8 +32,6 @@ def _spread(keys: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def as_pairs(flat: tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
-    if len(flat) % 2:
-        raise ValueError("a key has no value")
     if len(flat) > 2 * _MAX_EQUAL_HASHES:
         _spread(flat[::2])
     items = iter(flat)
@@ -46,16 +49,29 @@ def _set_order(item: Any) -> tuple[str, str]:
 def _contents(encoder: Encoder, value: Any) -> list[Operand]:
     if isinstance(value, dict):
         return encoder.pairs(value)
-    return encoder.items(sorted(value, key=_set_order) if isinstance(value, set | frozenset) else value)
+    return encoder.items(
+        sorted(value, key=_set_order) if isinstance(value, set | frozenset) and len(value) > 1 else value
+    )
+
+
+def _filled(make: Callable[[Any], T], arrange: Callable[[tuple[Any, ...]], object], items: tuple[Any, ...]) -> T:
+    try:
+        return make(arrange(items))
+    except TypeError as error:
+        if "unhashable" not in str(error):  # a user's __hash__ or __eq__ raised it
+            raise
+        raise InvalidPayloadError("a key of a dict or set cannot be hashed") from None
 
 
 def _define(tag: str, kind: type, *, mutable: bool) -> None:
     if mutable:
-        encodes(kind)(lambda encoder, value: encoder.shared(value, lambda: (tag, *_contents(encoder, value))))
+        codecs.encodes(kind)(lambda encoder, value: encoder.shared(value, lambda: (tag, *_contents(encoder, value))))
     else:
-        encodes(kind)(lambda encoder, value: encoder.intern((tag, *_contents(encoder, value))))
+        codecs.encodes(kind)(
+            lambda encoder, value: encoder.by_content(value, lambda: (tag, *_contents(encoder, value)))
+        )
     arrange: Any = as_pairs if issubclass(kind, dict) else _spread if kind in (set, frozenset) else tuple
-    decodes(tag)(lambda _, *items: kind(arrange(items)))
+    codecs.decodes(tag)(lambda _, *items: _filled(kind, arrange, items))
 
 
 _define("list", list, mutable=True)
@@ -67,17 +83,17 @@ _define("fixed_list", immutable_list, mutable=False)
 _define("fixed_dict", immutable_dict, mutable=False)
 
 
-@encodes(tuple)
+@codecs.encodes(tuple)
 def _encode_tuple(encoder: Encoder, value: tuple[Any, ...]) -> Operand:
     if len(value) == 2 and type(value[0]) is type(value[1]) is str:  # most nodes have such a pair in their metadata
         return encoder.intern(("tuple", *value))
-    return encoder.intern(("tuple", *encoder.items(value)))
+    return encoder.by_content(value, lambda: ("tuple", *encoder.items(value)))
 
 
-decodes("tuple")(lambda _, *items: items)
+codecs.decodes("tuple")(lambda _, *items: items)
 
 
-@encodes(collections.OrderedDict)
+@codecs.encodes(collections.OrderedDict)
 def _encode_ordered_dict(encoder: Encoder, value: Any) -> Operand:
     is_new = id(value) not in encoder.operands
     operand = encoder.shared(value, lambda: ("ordered_dict", *encoder.pairs(value)))
@@ -86,13 +102,13 @@ def _encode_ordered_dict(encoder: Encoder, value: Any) -> Operand:
     return operand
 
 
-decodes("ordered_dict")(lambda _, *flat: collections.OrderedDict(as_pairs(flat)))
+codecs.decodes("ordered_dict")(lambda _, *flat: _filled(collections.OrderedDict, as_pairs, flat))
 
 
 def encode_attributes(encoder: Encoder, operand: int, owner: Any, attributes: dict[str, Any]) -> None:
     """The Python attributes of a tensor or an OrderedDict."""
-    if reserved := [name for name in attributes if _is_reserved(owner, name)]:
-        raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of its class. Remove it.")
+    if reserved := [name for name in attributes if type(name) is not str or _is_reserved(owner, name)]:
+        raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of its class", remedy="Remove it.")
     if attributes:
         encoder.add(("attributes", operand, encoder.intern(("fixed_dict", *encoder.pairs(attributes, ".{}")))))
 
@@ -102,39 +118,48 @@ def _is_reserved(owner: Any, name: str) -> bool:
     return is_torchs_attribute(name) or is_dunder(name) or name == CUSTOM_REPR or hasattr(base, name)
 
 
-@decodes("attributes")
+@codecs.decodes("attributes")
 def _decode_attributes(_: Decoder, owner: Any, attributes: dict[str, Any]) -> None:
-    if any(_is_reserved(owner, name) for name in attributes):
+    if any(type(name) is not str or _is_reserved(owner, name) for name in attributes):
         raise InvalidPayloadError("a value has an attribute that hides one of its class")
     for name, value in attributes.items():
         vars(owner).setdefault(name, value)  # a tensor from state_dict= keeps its own
 
 
-@encodes(slice, range)
+@codecs.encodes(slice, range)
 def _encode_bounds(encoder: Encoder, value: slice | range) -> Operand:
     bounds = encoder.items((value.start, value.stop, value.step), (".start", ".stop", ".step").__getitem__)
     return encoder.intern((type(value).__name__, *bounds))
 
 
-decodes("slice")(lambda _, *bounds: slice(*bounds))
-decodes("range")(lambda _, *bounds: range(*bounds))
+codecs.decodes("slice")(lambda _, *bounds: slice(*bounds))
 
 
-@encodes(collections.defaultdict)
+@codecs.decodes("range")
+def _decode_range(_: Decoder, start: int, stop: int, step: int) -> range:
+    if not step:
+        raise InvalidPayloadError("a range has no step")
+    return range(start, stop, step)
+
+
+@codecs.encodes(collections.defaultdict)
 def _encode_default_dict(encoder: Encoder, value: Any) -> Operand:
     return encoder.shared(
         value, lambda: ("default_dict", encoder.at(".default_factory", value.default_factory), *encoder.pairs(value))
     )
 
 
-@decodes("default_dict")
+@codecs.decodes("default_dict")
 def _decode_default_dict(decoder: Decoder, factory: Callable[[], Any] | None, *flat: Any) -> dict[Any, Any]:
-    return collections.defaultdict(bindable(decoder, factory), as_pairs(flat))
+    return collections.defaultdict(bindable(decoder, factory), _filled(dict, as_pairs, flat))
 
 
-@encodes(collections.deque)
+@codecs.encodes(collections.deque)
 def _encode_deque(encoder: Encoder, value: Any) -> Operand:
     return encoder.shared(value, lambda: ("deque", encoder.value(value.maxlen), *encoder.items(value)))
 
 
-decodes("deque")(lambda _, limit, *items: collections.deque(items, limit))
+@codecs.decodes("deque")
+def _decode_deque(_: Decoder, greatest_length: int | None, *items: object) -> collections.deque[object]:
+    with refusal_of("a deque", ValueError, OverflowError):
+        return collections.deque(items, greatest_length)

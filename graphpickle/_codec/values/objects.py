@@ -5,25 +5,52 @@ import copyreg
 import dataclasses
 import enum
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx.immutable_collections import immutable_dict
 from torch.fx.passes.shape_prop import TensorMetadata
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes_instances, encodes_when
+from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs, Encode
 from graphpickle._codec.values.containers import as_pairs
 from graphpickle._codec.values.references import encode_by_name, expect_class
-from graphpickle._format.tables import Operand
+from graphpickle._format.schema import Operand, Row
 from graphpickle._format.text import is_dunder, is_identifier
 from graphpickle._targets.names import name_of
 from graphpickle._targets.table import builtin_names
 from graphpickle._torch import pytrees
 from graphpickle._torch.tensors import CUSTOM_REPR
-from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError
+
+codecs = Codecs()
 
 _SIZE_METHODS = ("size", "stride", "storage_offset")
+
+
+@codecs.encodes_instances(object)
+def _encode_object(encoder: Encoder, value: object) -> Operand:
+    """For a class that has no encoder of its own."""
+    return encoder.part(ObjectForms)[type(value)](encoder, value)
+
+
+class ObjectForms(dict[type, Encode]):
+    """By class: the first form that fits it."""
+
+    def __init__(self, _: Encoder) -> None:
+        super().__init__()
+
+    def __missing__(self, kind: type) -> Encode:
+        forms: list[tuple[Callable[[type], bool], Encode]] = [
+            (_is_enum, _encode_enum),
+            (_is_named_tuple, _encode_named_tuple),
+            (_is_record, _encode_record),
+            (pytrees.is_registered, _encode_tree),
+        ]
+        self[kind] = next((encode for fits, encode in forms if fits(kind)), _encode_instance)
+        return self[kind]
 
 
 def _is_enum(kind: type) -> bool:
@@ -31,34 +58,42 @@ def _is_enum(kind: type) -> bool:
     return issubclass(kind, enum.Enum) or (type(kind).__name__ == "pybind11_type" and hasattr(kind, "__members__"))
 
 
-@encodes_when(_is_enum)
 def _encode_enum(encoder: Encoder, member: Any) -> Operand:
     named = member.name in type(member).__members__  # a combination of flags has only its value
     return encoder.intern(("enum", encoder.value(type(member)), member.name if named else encoder.value(member.value)))
 
 
-@decodes("enum")
+@codecs.decodes("enum")
 def _decode_enum(_: Decoder, kind: Any, key: str | int) -> Any:
     if not _is_enum(expect_class(kind, object, "an enum")):
         raise InvalidPayloadError("the class of an enum is of the wrong kind")
-    return kind.__members__[key] if type(key) is str else kind(key)
+    if type(key) is not str:
+        with refusal_of("a combination of flags", ValueError, TypeError):
+            return kind(key)
+    if key not in kind.__members__:
+        raise MissingNameError(
+            f"{kind.__qualname__} has no member {key!r:.200}", remedy="Load it with the code that saved it."
+        )
+    return kind.__members__[key]
 
 
 def _is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_sequence_fields"))
 
 
-@encodes_when(_is_named_tuple)
 def _encode_named_tuple(encoder: Encoder, value: Any) -> Operand:
     if getattr(value, "__dict__", None):
-        raise UnsupportedValueError("this named tuple has attributes besides its fields. Remove them.")
-    return encoder.intern(("named_tuple", encoder.value(type(value)), *encoder.items(value)))
+        raise UnsupportedValueError("this named tuple has attributes besides its fields", remedy="Remove them.")
+    return encoder.by_content(value, lambda: ("named_tuple", encoder.value(type(value)), *encoder.items(value)))
 
 
-@decodes("named_tuple")
+@codecs.decodes("named_tuple")
 def _decode_named_tuple(_: Decoder, kind: Any, *items: Any) -> Any:
-    if not hasattr(expect_class(kind, tuple, "a named tuple"), "_fields") and _is_named_tuple(kind):
-        return kind(items)  # a struct sequence, such as the result of torch.max
+    if not _is_named_tuple(expect_class(kind, tuple, "a named tuple")):
+        raise InvalidPayloadError("the class of a named tuple is of the wrong kind")
+    if not hasattr(kind, "_fields"):
+        with refusal_of("a struct sequence", TypeError):
+            return kind(items)  # such as the result of torch.max
     if len(items) != len(kind._fields):
         raise InvalidPayloadError(f"{kind.__qualname__} has other fields than it had when it was saved")
     # FX prints this shape into a signature.
@@ -83,7 +118,6 @@ def _is_record(kind: type) -> bool:
     )
 
 
-@encodes_when(_is_record)
 def _encode_record(encoder: Encoder, record: Any) -> Operand:
     fields = {
         field.name: getattr(record, field.name) for field in dataclasses.fields(record) if hasattr(record, field.name)
@@ -91,22 +125,23 @@ def _encode_record(encoder: Encoder, record: Any) -> Operand:
     if not _is_builtin(type(record)):  # torch's own hold nothing else but caches
         fields.update(getattr(record, "__dict__", {}))
     if not all(is_identifier(name) and not is_dunder(name) for name in fields):
-        raise UnsupportedValueError("this dataclass has an attribute with a reserved name. Remove it.")
+        raise UnsupportedValueError("this dataclass has an attribute with a reserved name", remedy="Remove it.")
     return encoder.shared(record, lambda: ("record", encoder.value(type(record)), *encoder.pairs(fields, ".{}")))
 
 
-@decodes("record")
+@codecs.decodes("record")
 def _decode_record(_: Decoder, kind: Any, *flat: Any) -> Any:
     if not _is_record(expect_class(kind, object, "a dataclass")):
         raise InvalidPayloadError("the class of a dataclass is of the wrong kind")
     record = object.__new__(kind)
     for name, value in as_pairs(flat):
         if not is_identifier(name) or is_dunder(name) or name == CUSTOM_REPR:
-            raise InvalidPayloadError(f"a dataclass has the reserved field {name!r}")
-        object.__setattr__(record, name, value)
+            raise InvalidPayloadError("a dataclass has a field with a reserved name")
+        with refusal_of("a dataclass", AttributeError):  # it has no such slot
+            object.__setattr__(record, name, value)
     # Inductor follows meta["unbacked_bindings"] by calling the method that such a key names.
-    if kind.__name__ == "CallMethodKey" and record.name not in _SIZE_METHODS:
-        raise InvalidPayloadError(f"a symbol is bound through the method {record.name!r}")
+    if kind.__name__ == "CallMethodKey" and getattr(record, "name", None) not in _SIZE_METHODS:
+        raise InvalidPayloadError("a symbol is bound through the method of another name than size, stride or offset")
     return record
 
 
@@ -114,20 +149,26 @@ def _is_builtin(kind: Any) -> bool:
     return str(name_of(kind)) in builtin_names()
 
 
-@encodes_instances(pytrees.TreeSpec)
+@codecs.encodes_instances(pytrees.TreeSpec)
 def _encode_tree_spec(encoder: Encoder, spec: Any) -> Operand:
+    return encoder.by_content(spec, lambda: _describe_tree_spec(encoder, spec))
+
+
+def _describe_tree_spec(encoder: Encoder, spec: Any) -> Row:
     kind, context, children = pytrees.spec_parts(spec)
     word = next((word for word, builtin in pytrees.BUILTIN_NODE_TYPES.items() if builtin is kind), None)
     # A context is never changed, so equal ones are one entry, however torch happened to share them.
     keys = (
         encoder.intern(("list", *encoder.items(context))) if type(context) is list else encoder.at(".context", context)
     )
-    return encoder.intern(("tree_spec", word or encoder.at(".type", kind), keys, *encoder.items(children)))
+    return "tree_spec", word or encoder.at(".type", kind), keys, *encoder.items(children)
 
 
-@decodes("tree_spec")
+@codecs.decodes("tree_spec")
 def _decode_tree_spec(_: Decoder, kind: Any, context: Any, *children: Any) -> Any:
     if type(kind) is str:
+        if kind not in pytrees.BUILTIN_NODE_TYPES:
+            raise InvalidPayloadError(f"{kind!r:.200} is no built-in pytree node")
         kind = pytrees.BUILTIN_NODE_TYPES[kind]
     elif kind is not None and expect_class(kind, object, "a pytree node") in pytrees.BUILTIN_NODE_TYPES.values():
         raise InvalidPayloadError("a built-in pytree node is named by its class")
@@ -139,17 +180,19 @@ def _decode_tree_spec(_: Decoder, kind: Any, context: Any, *children: Any) -> An
 def _fits(kind: Any, context: Any, children: int) -> bool:
     """torch calls a named tuple's context, and iterates over a dict's."""
     if kind is collections.namedtuple:
-        return len(expect_class(context, tuple, "a named tuple")._fields) == children
+        fields = getattr(expect_class(context, tuple, "a named tuple"), "_fields", None)
+        return fields is not None and len(fields) == children
     if kind is collections.defaultdict:
         return type(context) is list and len(context) == 2 and _fits(dict, context[1], children)
     if kind in (dict, collections.OrderedDict, immutable_dict):
         return type(context) is list and len(context) == children
     if kind is collections.deque:
         return context is None or type(context) is int
-    return context is None or kind not in (None, tuple, list)
+    if kind is None:
+        return context is None and not children
+    return context is None or kind not in (tuple, list)
 
 
-@encodes_when(pytrees.is_registered)
 def _encode_tree(encoder: Encoder, value: Any) -> Operand:
     if not encoder.in_metadata and _instance_state(value) is not NotImplemented:
         return _encode_instance(encoder, value)  # flattening may leave attributes out
@@ -157,11 +200,13 @@ def _encode_tree(encoder: Encoder, value: Any) -> Operand:
     return encoder.shared(value, lambda: ("tree", encoder.value(spec), *encoder.items(children)))
 
 
-@decodes("tree")
+@codecs.decodes("tree")
 def _decode_tree(_: Decoder, spec: Any, *children: Any) -> Any:
     kind, _context, subtrees = pytrees.spec_parts(spec)
     is_builtin = kind in pytrees.BUILTIN_NODE_TYPES.values() or _is_builtin(kind)
     if kind is None or is_builtin or not all(subtree.is_leaf() for subtree in subtrees):
+        raise InvalidPayloadError("a tree is not one node of a registered type")
+    if len(children) != len(subtrees) or not pytrees.is_registered(kind):
         raise InvalidPayloadError("a tree is not one node of a registered type")
     return pytrees.unflatten(children, spec)
 
@@ -180,7 +225,6 @@ def _instance_state(value: Any) -> Any:
     return state if is_plain else NotImplemented
 
 
-@encodes_when(lambda kind: True)
 def _encode_instance(encoder: Encoder, value: Any) -> Operand:
     if id(value) in encoder.operands:
         return encoder.operands[id(value)]
@@ -189,11 +233,11 @@ def _encode_instance(encoder: Encoder, value: Any) -> Operand:
     state = NotImplemented if encoder.in_metadata else _instance_state(value)
     if state is NotImplemented or not _may_be_made(type(value)):
         raise UnsupportedValueError(
-            f"a {type(value).__module__}.{type(value).__qualname__} cannot be rebuilt without running its code. "
-            "Replace it with plain values, tensors or a dataclass, or remove it."
+            f"a {type(value).__module__}.{type(value).__qualname__} cannot be rebuilt without running its code",
+            remedy="Replace it with plain values, tensors or a dataclass, or remove it.",
         )
     if not hasattr(type(value), "__setstate__") and not _is_plain_state(type(value), state):
-        raise UnsupportedValueError("this object has an attribute with a reserved name. Remove it.")
+        raise UnsupportedValueError("this object has an attribute with a reserved name", remedy="Remove it.")
     shell = encoder.remember(value, encoder.add(("new", encoder.value(type(value)))))
     if type(state) is dict:
         encoder.add(("state", shell, encoder.add(("dict", *encoder.pairs(state, ".{}")))))
@@ -207,16 +251,17 @@ def _may_be_made(kind: type) -> bool:
     return builtin_names().get(str(name_of(kind)), "records") == "records" and kind is not object
 
 
-@decodes("new")
+@codecs.decodes("new")
 def _decode_new(_: Decoder, kind: Any) -> Any:
     if not _may_be_made(expect_class(kind, object, "an object")) or (
         dataclasses.is_dataclass(kind) and _is_builtin(kind)
     ):
         raise InvalidPayloadError(f"an instance of {kind.__qualname__} may not be made from its state")
-    return kind.__new__(kind)
+    with refusal_of("the class of an object", TypeError):  # it cannot be made without arguments
+        return kind.__new__(kind)
 
 
-@decodes("state")
+@codecs.decodes("state")
 def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
     kind = type(instance)
     if hasattr(kind, "__setstate__") and not _is_builtin(kind):
@@ -226,11 +271,21 @@ def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
         raise InvalidPayloadError(f"the state of a {kind.__qualname__} is malformed, or holds a reserved name")
     attributes, slots = state if type(state) is tuple else (state, None)
     if hasattr(kind, "__setstate__"):
-        instance.__setstate__(dict(attributes))
+        set_state(instance, dict(attributes or {}))
     elif attributes:
+        if not hasattr(instance, "__dict__"):
+            raise InvalidPayloadError(f"a {kind.__qualname__} has no attributes but its slots")
         vars(instance).update(attributes)
     for name, value in (slots or {}).items():
         object.__setattr__(instance, name, value)
+
+
+def set_state(instance: Any, state: dict[str, object]) -> None:
+    """torch's own __setstate__ methods only read their state, so what they miss is the payload's fault."""
+    is_torchs = type(instance).__setstate__.__module__.partition(".")[0] == "torch"
+    refusals = (LookupError, TypeError, AttributeError, ValueError) if is_torchs else ()
+    with refusal_of(f"the state of a {type(instance).__qualname__}", *refusals):
+        instance.__setstate__(state)
 
 
 def _is_plain_state(kind: type, state: Any) -> bool:

@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import Encoder, encodes, encodes_instances
-from graphpickle._format.grammar import LITERAL_TAGS
-from graphpickle._format.tables import Entry, Operand, Tables
+from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.registry import Codecs
+from graphpickle._format.schema import LITERAL_TAGS, Operand, Row
+from graphpickle._format.tables import Tables
 from graphpickle._format.validate.values import is_importable_name
 from graphpickle._targets.names import described_name, name_of
 from graphpickle._targets.table import OPERATORS, Name
 from graphpickle._torch import closures, operators
 from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError, UntrustedError
+
+codecs = Codecs()
 
 FUNCTION_TYPES = (
     types.FunctionType,
@@ -29,10 +32,10 @@ FUNCTION_TYPES = (
 class KeptByName(str):
     """The dotted name of a function or class that metadata mentions, and that was not imported."""
 
-    entry: Entry
+    entry: Row
 
     @classmethod
-    def of(cls, entry: Entry) -> "KeptByName":
+    def of(cls, entry: Row) -> "KeptByName":
         kept = cls(_name_in(entry))
         kept.entry = entry
         # Passes that read provenance ask a class or function for these.
@@ -41,11 +44,11 @@ class KeptByName(str):
         return kept
 
 
-def _name_in(entry: Entry) -> Name:
+def _name_in(entry: Row) -> Name:
     return Name(OPERATORS, entry[1]) if entry[0] == "operator" else Name(*entry[1:])
 
 
-@encodes(KeptByName)
+@codecs.encodes(KeptByName)
 def _encode_kept(encoder: Encoder, kept: KeptByName) -> Operand:
     return encoder.intern(kept.entry) if encoder.in_metadata else str(kept)
 
@@ -57,25 +60,27 @@ def encode_by_name(encoder: Encoder, target: Any) -> int:
     if name is None or not all(map(is_importable_name, name)):
         if encoder.in_provenance:
             return encoder.intern(("description", *described_name(target)))
-        raise UnsupportedValueError(_why_nameless(target))
+        raise _nameless(target)
     if name.module != OPERATORS:
         return encoder.remember(target, encoder.intern(("name", *name)))
     accepts = encoder.options.ops_filter
     if accepts and not encoder.in_metadata and not name.path.startswith("higher_order.") and not accepts(str(name)):
-        raise UnsupportedValueError(f"ops_filter refuses {name}. Remove the operator, or widen the filter.")
+        raise UnsupportedValueError(f"ops_filter refuses {name}", remedy="Remove the operator, or widen the filter.")
     return encoder.remember(target, encoder.intern(("operator", name.path)))
 
 
-def _why_nameless(target: Any) -> str:
+def _nameless(target: object) -> UnsupportedValueError:
     if isinstance(target, type):
-        return f"the class {target.__qualname__} has no importable name. Define it at module level."
+        return UnsupportedValueError(
+            f"the class {target.__qualname__} has no importable name", remedy="Define it at module level."
+        )
     own_name = getattr(target, "__qualname__", None) or f"this {type(target).__name__}"
     what = "a lambda" if own_name.endswith("<lambda>") else own_name
     remedy = "Define it at module level, or register it as a custom operator with torch.library."
-    return f"{what} has no importable name. {remedy}"
+    return UnsupportedValueError(f"{what} has no importable name", remedy=remedy)
 
 
-@encodes_instances(type, *FUNCTION_TYPES, *operators.OPERATOR_TYPES)
+@codecs.encodes_instances(type, *FUNCTION_TYPES, *operators.OPERATOR_TYPES)
 def _encode_named(encoder: Encoder, target: Any) -> Operand:
     return _encode_closure(encoder, target) or encode_by_name(encoder, target)
 
@@ -87,7 +92,7 @@ class Absent:
         raise NotImplementedError
 
 
-class ResolvedNames(dict[Entry, Any]):
+class ResolvedNames(dict[Row, Any]):
     def __init__(self, _: Decoder) -> None:
         super().__init__()
 
@@ -105,25 +110,23 @@ def resolve_names(decoder: Decoder, saved_with: str) -> None:
         except MissingNameError as error:
             resolved[entry] = Absent()
             missing[index] = str(error)
-    if needed := [problem for index, problem in missing.items() if not _is_replaceable(decoder.tables, index)]:
+    indispensable = _indispensable(decoder.tables) if missing else set()
+    if needed := [problem for index, problem in missing.items() if index in indispensable]:
         raise MissingNameError(
             f"{'; '.join(needed)}. "
-            f"The payload was saved with torch {saved_with}, and this is torch {torch.__version__}. "
-            "Import or install the package that provides what is missing, or load with the torch that saved it."
+            f"The payload was saved with torch {saved_with}, and this is torch {torch.__version__}",
+            remedy="Import or install the package that provides what is missing, or load with the torch that saved it.",
         )
 
 
-def _is_replaceable(tables: Tables, index: int) -> bool:
-    return (
-        tables.root != index
-        and all(
-            call.annotation != index and (call.target != index or call.public_form is not None) for call in tables.calls
-        )
-        and not any(index in entry[1:] for entry in tables.structure_values() if entry[0] not in LITERAL_TAGS)
-    )
+def _indispensable(tables: Tables) -> set[Operand]:
+    """Every operand in use, but for the targets that have a public form."""
+    used = {tables.root, *(call.annotation for call in tables.calls)}
+    used.update(call.target for call in tables.calls if call.public_form is None)
+    return used.union(*(row for row in tables.structure_values() if row[0] not in LITERAL_TAGS))
 
 
-def _decode_named(decoder: Decoder, entry: Entry) -> Any:
+def _decode_named(decoder: Decoder, entry: Row) -> Any:
     if not decoder.in_metadata:
         return decoder.part(ResolvedNames)[entry]
     try:
@@ -132,9 +135,9 @@ def _decode_named(decoder: Decoder, entry: Entry) -> Any:
         return KeptByName.of(entry)
 
 
-decodes("name")(lambda decoder, *fields: _decode_named(decoder, ("name", *fields)))
-decodes("operator")(lambda decoder, name: _decode_named(decoder, ("operator", name)))
-decodes("description")(lambda _, *fields: KeptByName.of(("description", *fields)))
+codecs.decodes("name")(lambda decoder, *fields: _decode_named(decoder, ("name", *fields)))
+codecs.decodes("operator")(lambda decoder, name: _decode_named(decoder, ("operator", name)))
+codecs.decodes("description")(lambda _, *fields: KeptByName.of(("description", *fields)))
 
 
 def expect_class(candidate: Any, base: Any, what: str) -> Any:
@@ -145,7 +148,7 @@ def expect_class(candidate: Any, base: Any, what: str) -> Any:
     return candidate
 
 
-@encodes(types.MethodType)
+@codecs.encodes(types.MethodType)
 def _encode_method(encoder: Encoder, method: Any) -> Operand:
     if isinstance(method.__self__, type) or encoder.in_provenance:
         return encode_by_name(encoder, method)
@@ -154,10 +157,14 @@ def _encode_method(encoder: Encoder, method: Any) -> Operand:
     )
 
 
-decodes("method")(lambda decoder, function, owner: types.MethodType(bindable(decoder, function), owner))
+@codecs.decodes("method")
+def _decode_method(decoder: Decoder, function: object, owner: object) -> types.MethodType:
+    if owner is None:
+        raise InvalidPayloadError("a method is bound to nothing")
+    return types.MethodType(bindable(decoder, function), owner)
 
 
-@encodes(functools.partial)
+@codecs.encodes(functools.partial)
 def _encode_partial(encoder: Encoder, partial: Any) -> Operand:
     parts = (partial.func, partial.args, partial.keywords)
     return _encode_closure(encoder, partial) or encoder.shared(
@@ -165,8 +172,10 @@ def _encode_partial(encoder: Encoder, partial: Any) -> Operand:
     )
 
 
-@decodes("partial")
+@codecs.decodes("partial")
 def _decode_partial(decoder: Decoder, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    if not set(map(type, keywords)) <= {str}:
+        raise InvalidPayloadError("the keywords of a partial are not strings")
     return functools.partial(bindable(decoder, function), *args, **keywords)
 
 
@@ -175,6 +184,8 @@ def bindable(decoder: Decoder, function: Any) -> Any:
         raise UntrustedError([str(function)])
     if decoder.in_metadata and function is not None:  # the structure has been checked as a whole
         decoder.trust.require_bindable(function)
+    if function is not None and not callable(function):
+        raise InvalidPayloadError("a value that cannot be called stands for a function")
     return function
 
 
@@ -183,13 +194,19 @@ def _encode_closure(encoder: Encoder, value: Any) -> int | None:
     return None if closure is None else encoder.intern(("closure", *encoder.items(closure)))
 
 
-decodes("closure")(lambda _, kind, subject: closures.make_closure(kind, subject))
+@codecs.decodes("closure")
+def _decode_closure(_: Decoder, kind: str, subject: object) -> object:
+    with refusal_of("a closure", KeyError, TypeError):  # an unknown kind, or a method of None
+        return closures.make_closure(kind, subject)
 
 
-@encodes(weakref.ReferenceType)
+@codecs.encodes(weakref.ReferenceType)
 def _encode_weak_reference(encoder: Encoder, reference: Any) -> Operand:
     return encoder.intern(("weak_reference", encoder.at("()", reference())))
 
 
-# A reference that was dead refers to a set that dies at once.
-decodes("weak_reference")(lambda _, referent: weakref.ref(set() if referent is None else referent))
+@codecs.decodes("weak_reference")
+def _decode_weak_reference(_: Decoder, referent: object) -> weakref.ReferenceType[Any]:
+    # A reference that was dead refers to a set that dies at once.
+    with refusal_of("a weak reference", TypeError):
+        return weakref.ref(set() if referent is None else referent)

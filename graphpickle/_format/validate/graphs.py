@@ -6,26 +6,17 @@ import itertools
 import operator
 from typing import Any, NamedTuple
 
-from graphpickle._format import text
-from graphpickle._format.tables import NODE_OPS, Call, Graph, Operand, Tables
+from graphpickle._format import schema, text
+from graphpickle._format.schema import InArguments, Operand
+from graphpickle._format.tables import NODE_OPS, Call, Graph, Tables
 from graphpickle._format.validate.values import require_indices, require_operand
 from graphpickle.errors import InvalidPayloadError
 
-# What may stand in an argument. FX prints it with repr(), so the set is closed.
-_ARGUMENT_LEAVES = frozenset(
-    """const big_int ellipsis dtype device layout memory_format qscheme operator name symbolic input tensor enum
-    complex range numpy_scalar bytearray triton""".split()
-)
-_ARGUMENT_CONTAINERS = frozenset(["tuple", "fixed_list", "fixed_dict", "slice", "named_tuple", "size"])
-_OPAQUE_CONTAINERS = frozenset(
-    ["record", "set", "frozenset", "list", "dict"]
-)  # FX does not look for nodes inside these
 _ANNOTATION_LEAVES = frozenset(("name", "ellipsis", "const", "enum"))
 
 # Names that generated code uses, and that a parameter would hide: always, or if the graph holds such a constant.
 _ALWAYS_USED = frozenset(("torch", "pytree", "fx_pytree"))
 _USED_BY_PATHS = frozenset(("self", "getattr"))
-_PRINTED_AS = {"device": "device", "slice": "slice", "complex": "complex", "range": "range", "ellipsis": "Ellipsis"}
 
 
 class _Argument(NamedTuple):
@@ -124,20 +115,25 @@ class GraphValidator:
         return self._arguments[operand]
 
     def _new_argument(self, operand: int) -> _Argument:
-        tag, items = self._tables.tag(operand), self._tables.items(operand)
-        names = {_PRINTED_AS[tag]} if tag in _PRINTED_AS else set()
-        if tag == "input":
-            return _Argument(frozenset(items), frozenset())
-        if tag in _ARGUMENT_LEAVES:
-            if tag == "const" and type(items[0]) is float:
-                names = {repr(abs(items[0]))} & {"inf", "nan"}
+        view = self._tables.view(operand)
+        if view is None:  # a tensor
+            return _PLAIN
+        if isinstance(view, schema.Input):
+            return _Argument(frozenset([view.slot]), frozenset())
+        names = {view.printed_with} if view.printed_with else set()
+        if isinstance(view, schema.Const) and type(view.value) is float:
+            names = {repr(abs(view.value))} & {"inf", "nan"}
+        if view.in_arguments is InArguments.LEAF:
             return _Argument(frozenset(), frozenset(names))
-        if tag not in _ARGUMENT_CONTAINERS and tag not in _OPAQUE_CONTAINERS:
-            raise InvalidPayloadError(f"FX cannot write a value of kind {tag!r} into code; hold it as an attribute")
-        parts = list(map(self._argument, items))
+        if view.in_arguments is InArguments.REFUSED:
+            raise InvalidPayloadError(
+                f"FX cannot write a value of kind {view.tag!r} into code; hold it as an attribute"
+            )
+        parts = list(map(self._argument, self._tables.items(operand)))
         inputs = frozenset().union(*(part.inputs for part in parts))
-        if (inputs and tag in _OPAQUE_CONTAINERS) or (tag == "fixed_dict" and any(part.inputs for part in parts[::2])):
-            raise InvalidPayloadError(f"FX does not follow a node that is a key, or inside a {tag}")
+        as_key = isinstance(view, schema.Mapping) and any(part.inputs for part in parts[::2])
+        if as_key or (inputs and view.in_arguments is InArguments.OPAQUE):
+            raise InvalidPayloadError(f"FX does not follow a node that is a key, or inside a {view.tag}")
         return _Argument(inputs, frozenset(names.union(*(part.names for part in parts))))
 
     def _validate_annotation(self, operand: Operand) -> None:
@@ -172,7 +168,7 @@ class GraphValidator:
         hidden = _ALWAYS_USED | used
         if graph.codegen is not None:
             hidden |= self._validate_codegen(graph.codegen, parameters, hidden)
-            if self._tables.items(graph.codegen)[0] == "export":
+            if schema.Codegen(self._tables.values[graph.codegen]).kind == "export":
                 self._validate_raw_outputs(graph)
         # FX takes a first parameter named self for the module. Any other node of that name would replace the module.
         takes_self = bool(placeholders) and parameters[0][:2] == ("self", 0)
@@ -182,21 +178,21 @@ class GraphValidator:
 
     def _validate_codegen(self, operand: int, parameters: list[Any], hidden: frozenset[str]) -> frozenset[str]:
         tables = self._tables
-        if tables.tag(operand) != "codegen":
+        codegen = tables.view_as(operand, schema.Codegen)
+        if codegen is None or len(codegen.parts) != schema.Codegen.PART_COUNTS.get(codegen.kind):
             raise InvalidPayloadError("a graph's code generator is malformed")
-        kind, *fields = tables.items(operand)
         # These generators cut a parameter's text at ':', '=' and '#', even inside a string.
         for name, _, default in parameters:
             if any(set(string) & set(":=#") for item in default for string in self._strings(item)):
                 raise InvalidPayloadError("FX cannot write this default into flattening code", f"[{name!r}].args[0]")
-        if kind in ("pytree", "export"):
-            for names in (fields[0], *fields[3:4]):
+        if codegen.kind != "boxed":
+            for names in codegen.name_lists:
                 if tables.tag(names) != "tuple" or not all(type(name) is str for name in tables.items(names)):
                     raise InvalidPayloadError("the code generator's argument names are malformed")
                 starred = [(name.lstrip("*"), len(name) - len(name.lstrip("*")), ()) for name in tables.items(names)]
                 _validate_parameters(starred, hidden, plain=True)
-            validate_keyword_keys(tables, fields[1])
-        return frozenset(["self"] if kind != "boxed" else ["iter", "next", "args_list", "args_iter"])
+            validate_keyword_keys(tables, codegen.in_spec)
+        return frozenset(["self"] if codegen.kind != "boxed" else ["iter", "next", "args_list", "args_iter"])
 
     def _validate_raw_outputs(self, graph: Graph) -> None:
         """The export generator prints its outputs with str()."""
@@ -211,7 +207,8 @@ class GraphValidator:
 
     def _strings(self, operand: Operand) -> list[str]:
         tag, items = self._tables.tag(operand), self._tables.items(operand)
-        if tag in _ARGUMENT_CONTAINERS or tag in _OPAQUE_CONTAINERS:
+        view = self._tables.view(operand)
+        if view and view.in_arguments in (InArguments.CONTAINER, InArguments.OPAQUE):
             return [string for item in items for string in self._strings(item)]
         if tag in (None, "const"):
             return [str(self._tables.constant(operand))]
@@ -220,16 +217,13 @@ class GraphValidator:
 
 def validate_keyword_keys(tables: Tables, in_spec: Operand) -> None:
     """FX quotes the keys of an (args, kwargs) spec without escaping them."""
-    if tables.tag(in_spec) != "tree_spec":
+    spec = tables.view_as(in_spec, schema.TreeSpec)
+    if spec is None:
         raise InvalidPayloadError("the input specification is not a tree specification")
-    children = tables.items(in_spec)[2:]
-    if (
-        len(children) == 2
-        and tables.items(children[1])[:1] == ("dict",)
-        and tables.items(children[0])[:1] == ("tuple",)
-    ):
-        context = tables.items(children[1])[1]
-        keys = [tables.constant(key) for key in tables.items(context)]
+    children = [child for operand in spec.children if (child := tables.view_as(operand, schema.TreeSpec))]
+    if [tables.constant(child.type) for child in children] == ["tuple", "dict"]:
+        context = children[1].context
+        keys = [tables.constant(key) for key in tables.items(context)] if tables.tag(context) == "list" else []
         if tables.tag(context) != "list" or not all(type(key) is int or text.is_quotable(key, "'") for key in keys):
             raise InvalidPayloadError("FX cannot write the keys of the keyword inputs into code faithfully")
 

@@ -2,58 +2,67 @@
 
 import collections
 
+from graphpickle._format.budget import Budget
+from graphpickle._format.schema import GraphValue
 from graphpickle._format.tables import NodeMetadata, Tables
+from graphpickle._format.validate import cost
 from graphpickle._format.validate.graphs import GraphValidator
+from graphpickle._format.validate.reach import drop_unreached
 from graphpickle._format.validate.symbols import validate_symbols
 from graphpickle._format.validate.tensors import validate_tensors
 from graphpickle._format.validate.values import require_indices, require_operand, validate_values
 from graphpickle.errors import InvalidPayloadError
-from graphpickle.options import Limits
 
 
-def validate(tables: Tables, limits: Limits) -> None:
-    limits.enforce("max_nodes", sum(len(graph.names) for graph in tables.graphs))
-    validate_symbols(tables, limits)
-    validate_tensors(tables, limits)
-    sizes = validate_values(tables, limits)
-    _validate_graphs(tables, sizes, limits)
-    _validate_metadata(tables, sizes, limits)
-
-
-def _validate_graphs(tables: Tables, sizes: list[int], limits: Limits) -> None:
-    entries = [(index, entry[1]) for index, entry in enumerate(tables.values) if entry[0] == "graph"]
-    if [graph for _, graph in entries] != list(range(len(tables.graphs))):
-        raise InvalidPayloadError("the graphs and their entries do not match")
+def validate(tables: Tables, budget: Budget) -> None:
+    """Each check relies on those before it, and work is paid for before a check does it."""
+    pay_for_symbols(tables, budget)
+    validate_tensors(tables)
+    cost.limit_tensors(tables, budget)
+    sizes = cost.pay_for_values(tables, budget)
+    validate_values(tables)
+    _validate_references_of_graphs(tables)
+    cost.pay_for_nodes(tables, sizes, budget)
     validator = GraphValidator(tables)
-    uses: collections.Counter[int] = collections.Counter()
-    for index, graph in entries:
-        validator.validate(tables.graphs[graph], index)
-        uses.update(tables.graphs[graph].calls)
-    if len(uses) != len(tables.calls):
+    for operand, entry in tables.each(GraphValue):
+        validator.validate(tables.graphs[entry.graph], operand)
+    _validate_metadata(tables)
+    cost.pay_for_metadata(tables, sizes, budget)
+    drop_unreached(tables, budget)
+
+
+def pay_for_building(tables: Tables, budget: Budget) -> None:
+    """What validate() spends, for tables that are known to be sound."""
+    pay_for_symbols(tables, budget)
+    cost.limit_tensors(tables, budget)
+    sizes = cost.pay_for_values(tables, budget)
+    cost.pay_for_nodes(tables, sizes, budget)
+    cost.pay_for_metadata(tables, sizes, budget)
+
+
+def pay_for_symbols(tables: Tables, budget: Budget) -> None:
+    validate_symbols(tables, budget.limits)
+
+
+def _validate_references_of_graphs(tables: Tables) -> None:
+    if [entry.graph for _, entry in tables.each(GraphValue)] != list(range(len(tables.graphs))):
+        raise InvalidPayloadError("the graphs and their entries do not match")
+    used = set().union(*(graph.calls for graph in tables.graphs))
+    require_indices(tuple(used), len(tables.calls), "a call")
+    if len(used) != len(tables.calls):
         raise InvalidPayloadError("a call belongs to no node")
-    # Each node gets its own copy of its arguments, and perhaps of its public form.
-    total = 0
-    for call_index, count in uses.items():
-        call = tables.calls[call_index]
-        total += count * (sizes[call.args] + sizes[call.kwargs])
-        if call.public_form is not None:
-            form = tables.graphs[tables.values[call.public_form][1]]
-            total += count * sum(sizes[tables.calls[i].args] + sizes[tables.calls[i].kwargs] for i in form.calls)
-        limits.enforce("max_values", total)
+    operands = [operand for call in tables.calls for operand in (call.args, call.kwargs, call.public_form or 0)]
+    require_indices(operands, tables.structure_lengths["values"], "a node's arguments")
 
 
-def _validate_metadata(tables: Tables, sizes: list[int], limits: Limits) -> None:
+def _validate_metadata(tables: Tables) -> None:
     if tables.node_metadata and len(tables.node_metadata) != len(tables.graphs):
         raise InvalidPayloadError("the metadata is not that of these graphs")
-    total = 0
     for metadata, graph in zip(tables.node_metadata, tables.graphs, strict=False):
         _validate_node_metadata(metadata, len(graph.names), tables)
-        for column in metadata.columns.values():
-            total += sum([len(tables.values[operand]) for operand in column if operand >= 0])
-    limits.enforce("max_values", total // 4)  # stacks are copied for each node, but shallowly
     for module, keys, operands, _ in tables.module_metadata:
         for operand in (module, *operands):
-            require_operand(tables, operand, len(sizes))
+            require_operand(tables, operand, len(tables.values))
         if tables.tag(module) != "graph_module" or len(keys) != len(operands) or set(map(type, keys)) - {str}:
             raise InvalidPayloadError("a module's metadata is malformed")
 
@@ -64,8 +73,9 @@ def _validate_node_metadata(metadata: NodeMetadata, nodes: int, tables: Tables) 
     for index, count in collections.Counter(metadata.node_key_sets).items():
         for key in metadata.key_sets[index]:
             expected[key] += count
-    lengths = {key: len(column) for key, column in metadata.columns.items() if type(key) is str}
-    if len(metadata.node_key_sets) not in (0, nodes) or expected != lengths:
+    lengths = {key: len(column) for key, column in metadata.columns.items()}
+    has_repeats = any(len(set(keys)) != len(keys) for keys in metadata.key_sets)
+    if len(metadata.node_key_sets) not in (0, nodes) or expected != lengths or has_repeats:
         raise InvalidPayloadError("the metadata columns do not match the nodes")
     for column in metadata.columns.values():
         require_indices(column, len(tables.values), "a metadata value", start=-len(tables.tensor_layouts))

@@ -5,7 +5,8 @@ import re
 from typing import NamedTuple
 
 from graphpickle._format.guards import is_guard
-from graphpickle._format.tables import Entry, Tables
+from graphpickle._format.schema import Row
+from graphpickle._format.tables import Tables
 from graphpickle._format.validate.values import require_indices
 from graphpickle.errors import InvalidPayloadError
 from graphpickle.options import Limits
@@ -23,6 +24,7 @@ TORCH_FUNCTIONS = frozenset(
     + [f"BitwiseFn_bitwise_{name}" for name in ("and", "or", "xor")]
 )
 ASSUMPTIONS = frozenset("integer real positive nonnegative negative nonpositive finite nonzero commutative".split())
+_ASSUMPTION_ROWS = [(name, truth) for name in sorted(ASSUMPTIONS) for truth in (True, False)]
 
 # A fact is (kind, note, *expressions). By kind: the type of the note, and how many expressions follow.
 FACTS: dict[str, tuple[type, int]] = {
@@ -63,8 +65,10 @@ def validate_symbols(tables: Tables, limits: Limits) -> None:
         raise InvalidPayloadError("two symbols have one name")
     for number in tables.symbolic_numbers:
         _require_expressions((number.expression,), len(costs))
-        if type(number.hint) not in (_HINT_TYPES[number.kind], type(None)):
+        if number.kind not in _HINT_TYPES or type(number.hint) not in (_HINT_TYPES[number.kind], type(None)):
             raise InvalidPayloadError("a symbolic number's hint is of another type")
+    if any(len(fact) < 3 for fact in tables.facts) or any(len(setting) != 2 for setting in tables.settings):
+        raise InvalidPayloadError("a fact or a setting is malformed")
     for kind, note, *expressions in tables.facts:
         _require_expressions(tuple(expressions), len(costs))
         if FACTS.get(kind) != (type(note), len(expressions)) or (kind == "source" and not is_guard(note)):
@@ -84,7 +88,7 @@ def _require_expressions(indices: tuple[int, ...], end: int) -> None:
     require_indices(indices, end, "an expression")
 
 
-def _cost(entry: Entry, costs: list[_Cost], tables: Tables, limits: Limits) -> _Cost:
+def _cost(entry: Row, costs: list[_Cost], tables: Tables, limits: Limits) -> _Cost:
     tag, *fields = entry
     if tag not in SYMPY_FUNCTIONS and tag not in TORCH_FUNCTIONS:
         if not _is_leaf(entry):
@@ -113,7 +117,7 @@ def _cost(entry: Entry, costs: list[_Cost], tables: Tables, limits: Limits) -> _
     return _Cost(size, terms, degree, depth, any(part.symbolic for part in parts))
 
 
-def _exponent(entry: Entry, cost: _Cost) -> int:
+def _exponent(entry: Row, cost: _Cost) -> int:
     if entry[0] in ("integer", "rational"):
         return abs(int(entry[1], 16))
     if entry[0] == "float":
@@ -121,11 +125,11 @@ def _exponent(entry: Entry, cost: _Cost) -> int:
     return 1 if cost.symbolic else _MAX_NUMBER  # sympy would work out a constant one, however large
 
 
-def _is_leaf(entry: Entry) -> bool:
+def _is_leaf(entry: Row) -> bool:
     match entry:
         case ("symbol", str(name), tuple(assumptions)):
             return bool(SYMBOL_NAME.fullmatch(name)) and all(
-                key in ASSUMPTIONS and type(value) is bool for key, value in assumptions
+                assumption in _ASSUMPTION_ROWS and type(assumption[1]) is bool for assumption in assumptions
             )
         case ("integer", str()) | ("rational", str(), str()):
             return all(re.fullmatch(r"-?[0-9a-f]{1,256}", digits) for digits in entry[1:])

@@ -1,16 +1,26 @@
 """Checks of the tensor tables: every view lies inside its storage."""
 
 from graphpickle._format.dtypes import ITEM_SIZES, QUANTIZED_DTYPES
-from graphpickle._format.tables import DATA, EXTERNAL, FAKE, META, Layout, StorageKind, Tables
+from graphpickle._format.tables import (
+    CONJUGATE,
+    DATA,
+    EXTERNAL,
+    FAKE,
+    META,
+    NOT_LEAF,
+    REQUIRES_GRAD,
+    Layout,
+    StorageKind,
+    Tables,
+)
 from graphpickle._format.validate.values import DEVICE, require_indices
 from graphpickle.errors import InvalidPayloadError
-from graphpickle.options import Limits
 
 _MAX_RANK = 1024
 _MAX_EXTENT = (1 << 63) - 1
 
 
-def validate_tensors(tables: Tables, limits: Limits) -> None:
+def validate_tensors(tables: Tables) -> None:
     for layout in tables.layouts:
         _validate_layout(layout, tables)
     for kind in tables.storage_kinds:
@@ -22,16 +32,12 @@ def validate_tensors(tables: Tables, limits: Limits) -> None:
         raise InvalidPayloadError("the tensor columns differ in length")
     if len(set(tables.tensor_storages)) != len(tables.storages):
         raise InvalidPayloadError("a storage belongs to no tensor")
-    # A tensor takes about as much memory as a hundred plain values.
-    limits.enforce("max_values", 10 * len(tables.tensor_layouts))
 
     kinds = map(tables.storages.__getitem__, tables.tensor_storages)
     for layout_index, kind_index in set(zip(tables.tensor_layouts, kinds, strict=True)):
         validate_view(tables.layouts[layout_index], tables.storage_kinds[kind_index])
     if any(tables.tensor_bases):
         _validate_bases(tables)
-    real = [kind.nbytes if kind.source in (DATA, EXTERNAL) else 0 for kind in tables.storage_kinds]
-    limits.enforce("max_tensor_bytes", sum(map(real.__getitem__, tables.storages)))
 
 
 def elements_reached(shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> int:
@@ -50,6 +56,11 @@ def _validate_layout(layout: Layout, tables: Tables) -> None:
         raise InvalidPayloadError("a tensor's shape and strides do not match")
     if type(layout.flags) is not int or not 0 <= layout.flags < 32:
         raise InvalidPayloadError("a tensor has unknown flags")
+    is_complex = "complex" in layout.dtype
+    if (layout.flags & CONJUGATE and not is_complex) or (
+        layout.flags & (REQUIRES_GRAD | NOT_LEAF) and not (is_complex or "float" in layout.dtype)
+    ):
+        raise InvalidPayloadError("a tensor has flags that its dtype rules out")
     for extent in (*layout.shape, *layout.stride, layout.offset):
         _validate_extent(extent, tables)
 

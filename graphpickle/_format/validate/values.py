@@ -1,88 +1,64 @@
-"""Checks of the value table: known tags, references that point backwards, bounded depth and size."""
+"""Checks of the value table: each row is as the schema describes its tag."""
 
+import itertools
 import re
 from collections.abc import Callable
-from typing import Any
 
-from graphpickle._format.grammar import (
+from graphpickle._format.schema import (
     COMPOSITE_TAGS,
     CONSTANT_KINDS,
     LITERAL_TAGS,
     STATEMENTS,
     STRUCTURE_ONLY,
     TYPED_TAGS,
+    Expression,
+    External,
+    GraphValue,
+    Mapping,
+    Mkldnn,
+    ModuleState,
+    Row,
+    Symbolic,
+    tags_of,
 )
 from graphpickle._format.tables import Tables
 from graphpickle._format.text import is_dotted_name
 from graphpickle.errors import InvalidPayloadError
-from graphpickle.options import Limits
 
-_ANY = 1 << 62
-_HASHING = {
-    "set": 1,
-    "frozenset": 1,
-    "generic": 1,
-    "union": 1,
-    "dict": 2,
-    "ordered_dict": 2,
-    "fixed_dict": 2,
-}  # every nth
-_COPYING = frozenset(("bytearray", "numpy_array", "generator", "default_dict", "script_object", "tree"))
+_LITERAL_FORMS = {tag: set(itertools.product(*types)) for tag, types in LITERAL_TAGS.items()}
+_INDEXED_TABLES = {Symbolic.tag: "symbolic_numbers", Expression.tag: "expressions", GraphValue.tag: "graphs"}
+_MOST_ROWS = 1 << 62
+_LONGEST_NAME = 1000
+_MAPPING_TAGS = tags_of(Mapping)
 
 DEVICE = re.compile(r"[a-z][a-z_]*(:(0|[1-9][0-9]?|1[01][0-9]|12[0-7]))?")
 
 
-def validate_values(tables: Tables, limits: Limits) -> list[int]:
-    """Returns how many values each entry stands for when it is written out in full."""
-    lowest = -len(tables.tensor_layouts)
+def validate_values(tables: Tables) -> None:
+    """The operands are known to point backwards."""
     kinds: list[str] = []
     kind_of = kinds.__getitem__
-    sizes: list[int] = []
-    depths: list[int] = []
-    work = 0  # Shared entries can double in size at each level, and hashing or copying them visits every repeat.
-    max_values, max_depth = limits.max_values, limits.max_depth
-    for index, entry in enumerate(tables.values):
-        tag, size, depth = entry[0], 0, 0
-        if tag not in COMPOSITE_TAGS:
-            size = 1 + _validate_literal(entry, tables)
-        else:
-            for operand in entry:  # the tag counts for the entry itself
-                if type(operand) is str:
-                    size += 1 if len(operand) < 64 else 1 + len(operand) // 64
-                elif type(operand) is int and 0 <= operand < index:
-                    size += sizes[operand]
-                    if depths[operand] > depth:
-                        depth = depths[operand]
-                elif operand is None or (type(operand) is int and lowest <= operand < 0):
-                    size += 1
-                else:
-                    raise InvalidPayloadError(f"a {tag!r} entry refers to no earlier value")
-            if tag in _HASHING:
-                for key in entry[1 :: _HASHING[tag]]:
-                    if type(key) is int and key >= 0:
-                        work += sizes[key]
-            if tag in TYPED_TAGS:
-                validate_operands(entry, kind_of)
-                work += 8 * size if tag in _COPYING else 0
-            if size > max_values or work > max_values or depth >= max_depth:
-                limits.enforce("max_values", max(size, work))
-                limits.enforce("max_depth", depth + 1)
-        kinds.append(entry_kind(entry) if tag == "const" else tag)
-        sizes.append(size)
-        depths.append(depth + 1)
+    for row in tables.values:
+        tag = row[0]
+        if tag in TYPED_TAGS:
+            validate_operands(row, kind_of)
+        elif tag not in COMPOSITE_TAGS:
+            _validate_literal(row, tables)
+        elif tag in _MAPPING_TAGS and not len(row) % 2:
+            raise InvalidPayloadError(f"a key of a {tag!r} entry has no value")
+        kinds.append(entry_kind(row) if tag == "const" else tag)
     _validate_statements(tables, kinds)
     require_operand(tables, tables.root, tables.structure_lengths["values"])
-    for key, operand in tables.externals or ():
+    for _, operand in tables.externals or ():
         require_operand(tables, operand, tables.structure_lengths["values"])
-        if type(key) is not str:
-            raise InvalidPayloadError("a state_dict key is not a string")
-    return sizes
+        if tables.tag(operand) not in (None, "tensor", External.tag):
+            raise InvalidPayloadError("a state_dict key stands for no tensor")
 
 
-def validate_operands(entry: tuple[Any, ...], kind_of: Callable[[int], str]) -> None:
+def validate_operands(entry: Row, kind_of: Callable[[int], str]) -> None:
     """`kind_of` gives the kind of an earlier entry."""
-    allowed, least, most = COMPOSITE_TAGS[entry[0]]
-    if not least <= len(entry) - 1 <= most:
+    allowed, least, most, step = COMPOSITE_TAGS[entry[0]]
+    if not least <= len(entry) - 1 <= most or (len(entry) - 1 - least) % step:
         raise InvalidPayloadError(f"a {entry[0]!r} entry has {len(entry) - 1} operands")
     position, last = 0, len(allowed) - 1
     for operand in entry[1:]:
@@ -97,7 +73,7 @@ def validate_operands(entry: tuple[Any, ...], kind_of: Callable[[int], str]) -> 
                 raise InvalidPayloadError(f"a {entry[0]!r} entry cannot hold a value of kind {kind!r}")
 
 
-def entry_kind(entry: tuple[Any, ...]) -> str:
+def entry_kind(entry: Row) -> str:
     return CONSTANT_KINDS[type(entry[1])] if entry[0] == "const" else entry[0]
 
 
@@ -106,21 +82,18 @@ def _validate_statements(tables: Tables, kinds: list[str]) -> None:
     statements = [entry for entry in tables.values if entry[0] in STATEMENTS]
     if len({entry[:2] for entry in statements}) != len(statements):
         raise InvalidPayloadError("a value is given its state twice")
-    attached = {entry[1] for entry in statements if entry[0] == "module_state" and entry[2] is not None}
+    attached = {state.subject for _, state in tables.each(ModuleState) if state.graph is not None}
     if attached != {index for index, kind in enumerate(kinds) if kind == "graph_module"}:
         raise InvalidPayloadError("a GraphModule has no graph, or another module has one")
     if not STRUCTURE_ONLY.isdisjoint(kinds[tables.structure_lengths["values"] :]):
         raise InvalidPayloadError("the metadata holds a graph, a module or an object's state")
-    copied = (
-        [tables.tensor_storages[~entry[2]] for entry in tables.values if entry[0] == "mkldnn"]
-        if "mkldnn" in kinds
-        else []
-    )
+    dense = [Mkldnn(row).tensor for row in tables.values if row[0] == Mkldnn.tag] if Mkldnn.tag in kinds else []
+    copied = [tables.tensor_storages[~tensor] for tensor in dense]
     if len(set(copied)) != len(copied):
         raise InvalidPayloadError("one storage is copied into several mkldnn tensors")
 
 
-def require_operand(tables: Tables, operand: Any, end: int) -> None:
+def require_operand(tables: Tables, operand: object, end: int) -> None:
     if not (
         operand is None
         or type(operand) is str
@@ -134,31 +107,24 @@ def require_indices(column: list[int] | tuple[int, ...], end: int, what: str, st
         raise InvalidPayloadError(f"a reference to {what} is out of range")
 
 
-def _validate_literal(entry: tuple[Any, ...], tables: Tables) -> int:
-    tag, *fields = entry
-    types = LITERAL_TAGS.get(tag)
-    if types is None:
-        raise InvalidPayloadError(f"{tag!r} is no kind of value")
-    if len(fields) != len(types) or not all(
-        type(field) in allowed for field, allowed in zip(fields, types, strict=True)
-    ):
-        raise InvalidPayloadError(f"a {tag!r} entry is malformed")
-    if tag in ("const", "big_int"):
-        return len(fields[0]) >> 6 if type(fields[0]) in (str, bytes) else 0
+def _validate_literal(row: Row, tables: Tables) -> None:
+    tag, *fields = row
+    if tuple(map(type, fields)) not in _LITERAL_FORMS.get(tag, ()):
+        known = tag in LITERAL_TAGS
+        raise InvalidPayloadError(f"a {tag!r} entry is malformed" if known else f"{tag!r:.200} is no kind of value")
+    if tag == "const":
+        return
     if tag in ("name", "operator") and not all(map(is_importable_name, fields)):
-        raise InvalidPayloadError(f"{'.'.join(fields)!r} is not a dotted name")
+        raise InvalidPayloadError(f"{'.'.join(fields)!r:.200} is not a dotted name")
     if tag == "device" and not DEVICE.fullmatch(fields[0]):
-        raise InvalidPayloadError(f"{fields[0]!r} is not a device")
-    if types and types[0] == (int,):
-        ends: dict[str, list[Any]] = {
-            "symbolic": tables.symbolic_numbers,
-            "expression": tables.expressions,
-            "graph": tables.graphs,
-        }
-        require_indices(fields, len(ends[tag]) if tag in ends else _ANY, f"a {tag}")
-    return 0
+        raise InvalidPayloadError(f"{fields[0]!r:.200} is not a device")
+    if fields and type(fields[0]) is int:
+        table = _INDEXED_TABLES.get(tag)
+        require_indices(fields, len(getattr(tables, table)) if table else _MOST_ROWS, f"a {tag}")
 
 
 def is_importable_name(text: str) -> bool:
+    if len(text) > _LONGEST_NAME:
+        return False
     # Operators may be named by keywords, as aten.random.from is, and a module's file may start with a digit.
     return is_dotted_name(text) or re.fullmatch(r"[\w-]+(\.[\w-]+)*", text, re.ASCII) is not None

@@ -70,7 +70,9 @@ def _copy_attribute(name: str, value: Any, memo: dict[int, Any]) -> Any:
     try:
         return copy.deepcopy(value, memo)
     except (TypeError, RuntimeError) as error:  # How a lock, a file or a generator refuses.
-        raise ConversionError(f"cannot copy the module's {name!r}: {error}. Remove what holds it first.") from error
+        raise ConversionError(
+            f"cannot copy the module's {name!r}: {error}", remedy="Remove what holds it first."
+        ) from error
 
 
 def _copy_sparse(tensor: torch.Tensor) -> torch.Tensor:

@@ -53,15 +53,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace, source: str, target: str) -> None:
     if source == "ff":
-        raise UsageError("a .ff file has no weights or shapes, and cannot be read back. Convert the original payload.")
+        raise UsageError(
+            "a .ff file has no weights or shapes, and cannot be read back", remedy="Convert the original payload."
+        )
     for attribute, (flag, formats) in _FLAGS.items():
         is_given = arguments.inexact if attribute == "inexact" else getattr(arguments, attribute) is not None
         if is_given and target not in formats:
-            raise UsageError(f"{flag} does not apply to a .{target} file. Leave it out, or write a .{formats[0]} file.")
+            raise UsageError(
+                f"{flag} does not apply to a .{target} file", remedy=f"Leave it out, or write a .{formats[0]} file."
+            )
     if source == "safetensors" and (target != "gpk" or arguments.weights is not None):
-        raise UsageError("a safetensors file holds no graph. Give it to a payload: convert IN.gpk OUT --weights FILE.")
+        raise UsageError(
+            "a safetensors file holds no graph", remedy="Give it to a payload: convert IN.gpk OUT --weights FILE."
+        )
     if arguments.weights is not None and arguments.tensors in ("fake", "external"):
-        raise UsageError("--weights adds what --drop-weights and --fake leave out. Pass one of them.")
+        raise UsageError("--weights adds what --drop-weights and --fake leave out", remedy="Pass one of them.")
     require_other_file(arguments.output, arguments.weights)
     devices = device_targets(arguments)
     drops_data = arguments.tensors in ("fake", "external") or any(device.startswith("meta") for device in devices)

@@ -51,7 +51,7 @@ def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str,
         raise _without_data(file.name)
     if arguments.weights is None:
         if needs_weights and file.lacks_weights:
-            raise ConversionError(f"{file.name} leaves out its weights. Pass --weights FILE.safetensors.")
+            raise ConversionError(f"{file.name} leaves out its weights", remedy="Pass --weights FILE.safetensors.")
         return file.load(meta=meta)
     if not file.lacks_weights:
         require_other_file(arguments.output, file.name)
@@ -61,8 +61,8 @@ def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str,
 
 def _without_data(name: str) -> ConversionError:
     return ConversionError(
-        f"the weights of {name} are fake or on the meta device, so it has no data and cannot take any. "
-        "Start from the original; to keep weights apart, use --drop-weights."
+        f"the weights of {name} are fake or on the meta device, so it has no data and cannot take any",
+        remedy="Start from the original; to keep weights apart, use --drop-weights.",
     )
 
 
@@ -80,7 +80,7 @@ def _with_weights(root: Any, arguments: argparse.Namespace) -> Any:
     """Through a payload without weights, whose load checks names, shapes and dtypes, and keeps what is tied."""
     file = PayloadFile(arguments.input, io.BytesIO(dumps(root, Options(tensors="external"))), arguments)
     if not file.lacks_weights:
-        raise ConversionError(f"{file.name} holds no module with a state_dict. Leave out --weights.")
+        raise ConversionError(f"{file.name} holds no module with a state_dict", remedy="Leave out --weights.")
     return _load_with(file, arguments.weights, meta=True)
 
 

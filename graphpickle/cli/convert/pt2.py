@@ -27,9 +27,13 @@ _EXTRA = re.compile(r"[^/]*/extra/.")
 def read(name: str) -> ExportedProgram:
     with open_input(name) as file:
         if not zipfile.is_zipfile(file):
-            raise ConversionError(f"{name} is not a whole .pt2 archive. Pass a file that torch.export.save wrote.")
+            raise ConversionError(
+                f"{name} is not a whole .pt2 archive", remedy="Pass a file that torch.export.save wrote."
+            )
         if not any(entry.endswith(_MARKERS) for entry in zipfile.ZipFile(file).namelist()):
-            raise ConversionError(f"{name} is another kind of zip file. Pass a file that torch.export.save wrote.")
+            raise ConversionError(
+                f"{name} is another kind of zip file", remedy="Pass a file that torch.export.save wrote."
+            )
         file.seek(0)
         terminal.report("note", f"reading a .pt2 trusts it: torch.export.load can run code that {name} holds.")
         with _torch_errors(
@@ -50,7 +54,7 @@ def write(root: Any, name: str) -> None:
     for key, value in {**program.state_dict, **program.constants}.items():
         if isinstance(value, torch.Tensor) and is_fake(value):
             raise ConversionError(
-                f"a .pt2 needs real weights, and {key!r} is fake. Start from a payload that has them."
+                f"a .pt2 needs real weights, and {key!r} is fake", remedy="Start from a payload that has them."
             )
     # torch's writer can abort the process when its file fails, so it writes to memory.
     archive = io.BytesIO()
@@ -69,8 +73,8 @@ def _exported(gm: torch.fx.GraphModule, root: Any) -> ExportedProgram:
     inputs = recorded_inputs(gm, root[1] if is_pair else None)
     if inputs is None:
         raise ConversionError(
-            "a .pt2 holds an ExportedProgram, and this GraphModule has no example inputs to export it with. "
-            "Save (gm, example_inputs), or save torch.export.export(gm, example_inputs)."
+            "a .pt2 holds an ExportedProgram, and this GraphModule has no example inputs to export it with",
+            remedy="Save (gm, example_inputs), or save torch.export.export(gm, example_inputs).",
         )
     with _torch_errors("torch.export cannot capture this GraphModule", "Keep it in a .gpk file."):
         return export_again(gm, inputs)

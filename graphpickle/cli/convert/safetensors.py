@@ -23,7 +23,7 @@ def read(name: str) -> dict[str, torch.Tensor]:
             return library.load_file(file.name) if hasattr(file, "name") else library.load(file.read())
         except Exception as error:
             raise ConversionError(
-                f"{name} cannot be read as safetensors ({first_line(error)}). Check that it is one, and whole."
+                f"{name} cannot be read as safetensors ({first_line(error)})", remedy="Check that it is one, and whole."
             ) from error
 
 
@@ -33,8 +33,8 @@ def write(root: Any, name: str) -> None:
     state = root if is_state else state_of(root)
     if not state:
         raise ConversionError(
-            "the payload has no state_dict, so there are no weights to write. "
-            "A graph from torch.compile takes them as inputs; save the model's own state_dict instead."
+            "the payload has no state_dict, so there are no weights to write",
+            remedy="A graph from torch.compile takes them as inputs; save the model's own state_dict instead.",
         )
     used: set[int] = set()
     tensors = {key: _own_memory(key, value, used) for key, value in state.items()}
@@ -45,7 +45,7 @@ def write(root: Any, name: str) -> None:
             library.save_file(tensors, path, metadata={"format": "pt"})
         except Exception as error:
             raise ConversionError(
-                f"safetensors cannot write the weights ({first_line(error)}). Keep them in a .gpk file."
+                f"safetensors cannot write the weights ({first_line(error)})", remedy="Keep them in a .gpk file."
             ) from error
         with path.open("rb") as written:
             shutil.copyfileobj(written, out, 1 << 20)
@@ -61,7 +61,8 @@ def _own_memory(key: Any, value: Any, used: set[int]) -> torch.Tensor:
     is_plain = isinstance(key, str) and isinstance(value, torch.Tensor) and classify(value) == "dense"
     if not is_plain or is_fake(value) or value.is_meta:
         raise ConversionError(
-            f"safetensors holds only ordinary tensors with data, and {key!r} is not one. Keep it in a .gpk file."
+            f"safetensors holds only ordinary tensors with data, and {key!r} is not one",
+            remedy="Keep it in a .gpk file.",
         )
     tensor = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if tensor.untyped_storage().data_ptr() in used or tensor.untyped_storage().nbytes() != tensor.nbytes:
@@ -75,6 +76,6 @@ def _library() -> ModuleType:
         import safetensors.torch
     except ImportError:
         raise ConversionError(
-            "this needs the safetensors package. Run: pip install 'graphpickle[safetensors]'"
+            "this needs the safetensors package", remedy="Run: pip install 'graphpickle[safetensors]'"
         ) from None
     return safetensors.torch

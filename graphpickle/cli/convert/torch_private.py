@@ -48,7 +48,7 @@ def _recorded(node: fx.Node) -> Any:
             return node.meta[key]
     described = node.meta.get("tensor_meta")
     if isinstance(described, TensorMetadata):
-        return torch.zeros(tuple(map(int, described.shape)), dtype=described.dtype)
+        return torch.zeros(tuple(map(int, described.shape)), device="cpu", dtype=described.dtype)
     return node.args[0] if node.args else NotImplemented
 
 

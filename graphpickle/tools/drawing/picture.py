@@ -23,7 +23,9 @@ def draw(graph: SavedGraph, image_format: str, *, depth: int | None = None, ever
     try:
         import graphviz
     except ImportError:
-        raise ConversionError("drawing needs the graphviz package. Run: pip install 'graphpickle[draw]'") from None
+        raise ConversionError(
+            "drawing needs the graphviz package", remedy="Run: pip install 'graphpickle[draw]'"
+        ) from None
     root = nest(graph, drawn_nodes(graph, everything=everything))
     folding = Folding(graph, root, repeats=not everything)
     if depth is None and everything:
@@ -32,8 +34,8 @@ def draw(graph: SavedGraph, image_format: str, *, depth: int | None = None, ever
     count = len(list(group.boxes()))
     if count > _MOST_BOXES and image_format != "dot":
         raise ConversionError(
-            f"the picture would have {count:,} boxes, and at most {_MOST_BOXES:,} can be laid out. "
-            "Choose a smaller --depth, or write a .dot file for another viewer."
+            f"the picture would have {count:,} boxes, and at most {_MOST_BOXES:,} can be laid out",
+            remedy="Choose a smaller --depth, or write a .dot file for another viewer.",
         )
     picture = graphviz.Digraph("graph")
     _Painter(graph, group).paint(picture, min(depth, root.height))
@@ -43,12 +45,14 @@ def draw(graph: SavedGraph, image_format: str, *, depth: int | None = None, ever
         return picture.pipe(format=image_format, quiet=True)
     except graphviz.ExecutableNotFound:
         raise ConversionError(
-            "Graphviz's dot program is not on the PATH. Install it (apt install graphviz, brew install graphviz), "
-            "or write a .dot file."
+            "Graphviz's dot program is not on the PATH",
+            remedy="Install it (apt install graphviz, brew install graphviz), or write a .dot file.",
         ) from None
     except subprocess.CalledProcessError as error:
         reason = shortened(error.stderr.decode(errors="replace").strip())
-        raise ConversionError(f"Graphviz failed: {reason!r}. Choose a smaller --depth, or write a .dot file.") from None
+        raise ConversionError(
+            f"Graphviz failed: {reason!r}", remedy="Choose a smaller --depth, or write a .dot file."
+        ) from None
 
 
 def _label(*lines: str) -> str:

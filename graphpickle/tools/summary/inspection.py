@@ -7,16 +7,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from graphpickle._codec.collector import collector_paused
-from graphpickle._format import packing
-from graphpickle._format.container import METADATA, STRUCTURE, Container
+from graphpickle._collector import without_collector
+from graphpickle._format.container import Container
 from graphpickle._format.dtypes import ITEM_SIZES
-from graphpickle._format.payload import malformed_as_invalid
+from graphpickle._format.payload import Payload, read_payload
 from graphpickle._format.sources import any_source
 from graphpickle._format.tables import DATA, EXTERNAL, Tables
-from graphpickle._format.validate.payloads import validate
-from graphpickle._format.validate.symbols import validate_symbols
-from graphpickle._format.validate.tensors import validate_tensors
 from graphpickle._targets.table import unlisted_names
 from graphpickle.options import Limits, as_limits
 from graphpickle.tools.summary.graphs import Contents, SavedGraph
@@ -102,22 +98,12 @@ def inspect(
     limits: Limits | Mapping[str, int] | None = None,
 ) -> Summary:
     """A summary of a payload. It needs no trust, because nothing that the payload names is imported or built."""
-    with any_source(data_or_path) as source, collector_paused(), malformed_as_invalid():
-        container = Container(source)
-        return _summarize(container, _read_tables(container, as_limits(limits)))
+    with any_source(data_or_path) as source:
+        return without_collector(lambda: _summarize(read_payload(source, as_limits(limits), meta=True)))
 
 
-def _read_tables(container: Container, limits: Limits) -> Tables:
-    """The metadata's values are most of a large graph. Few are looked at and none is built, so they go unvalidated."""
-    tables = packing.unpack_structure(container.frame(STRUCTURE, limits))
-    validate(tables, limits)
-    packing.unpack_metadata(container.frame(METADATA, limits), tables)
-    validate_symbols(tables, limits)
-    validate_tensors(tables, limits)
-    return tables
-
-
-def _summarize(container: Container, tables: Tables) -> Summary:
+def _summarize(payload: Payload) -> Summary:
+    container, tables = payload.container, payload.tables
     contents = Contents(tables)
     graphs = contents.graphs()
     operators: collections.Counter[str] = collections.Counter()

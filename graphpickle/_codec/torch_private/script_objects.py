@@ -1,6 +1,7 @@
 """C++ objects bound through TorchScript, such as the packed weights of quantized layers."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def make_script_object(class_name: str, state: Any) -> Any:
         if not all(isinstance(leaf, torch.Tensor | torch.ScriptObject | int | float | str | None) for leaf in leaves):
             raise ValueError(f"the state of a {class_name} is malformed")
         require_own_memory(*(tensor for tensor in tensors if tensor.dtype not in (torch.quint4x2, torch.quint2x4)))
-        if not (all(tensor.device.type == "cpu" and tensor.numel() for tensor in tensors) and check(state)):
+        if not (all(tensor.device.type == "cpu" and tensor.numel() for tensor in tensors) and _passes(check, state)):
             raise ValueError(f"the state of a {class_name} is malformed, or is not on the CPU")
     made = torch.ScriptObject.__new__(torch.ScriptObject)
     made.__setstate__((state, _PREFIX + class_name))  # type: ignore[attr-defined]
@@ -48,6 +49,14 @@ def make_script_object(class_name: str, state: Any) -> Any:
 
 
 # The C++ code that unpacks these states indexes and divides by their fields without checking them.
+
+
+def _passes(check: Callable[[Any], bool], state: object) -> bool:
+    """The checks below take a state apart as if it were sound, and call only public methods of tensors."""
+    try:
+        return check(state)
+    except (AttributeError, TypeError):
+        return False
 
 
 def _is_bias(bias: Any, length: int) -> bool:

@@ -7,7 +7,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import graphpickle as gp
 from benchmarks import workloads
-from graphpickle._torch import fakes, nodes, tensors
+from graphpickle._codec.torch_private import nodes
+from graphpickle._torch import fakes, tensors
 from tests.inputs.hard_graphs import CASES
 from tests.support.round_trips import TRUSTED
 

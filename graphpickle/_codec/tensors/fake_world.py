@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from graphpickle._codec.decoder import Decoder, decodes
-from graphpickle._codec.encoder import encodes_instances
-from graphpickle._torch import fake_modes
+from graphpickle._codec.decoder import Decoder
+from graphpickle._codec.registry import Codecs
+from graphpickle._codec.torch_private import fake_modes
 from graphpickle._torch.fakes import FAKE_MODE_TYPES
 from graphpickle.errors import UsageError
 
-encodes_instances(*FAKE_MODE_TYPES)(lambda encoder, _: encoder.intern(("fake_mode",)))
-encodes_instances(fake_modes.SHAPE_ENV)(lambda encoder, _: encoder.intern(("shape_env",)))
-decodes("fake_mode")(lambda decoder: decoder.part(FakeWorld).mode())
-decodes("shape_env")(lambda decoder: decoder.part(FakeWorld).shape_env())
+codecs = Codecs()
+
+codecs.encodes_instances(*FAKE_MODE_TYPES)(lambda encoder, _: encoder.intern(("fake_mode",)))
+codecs.encodes_instances(fake_modes.SHAPE_ENV)(lambda encoder, _: encoder.intern(("shape_env",)))
+codecs.decodes("fake_mode")(lambda decoder: decoder.part(FakeWorld).mode())
+codecs.decodes("shape_env")(lambda decoder: decoder.part(FakeWorld).shape_env())
 
 
 class FakeWorld:
@@ -35,7 +37,9 @@ class FakeWorld:
                 mode.shape_env = fake_modes.new_shape_env(self._settings)
             except AttributeError:
                 name = type(mode).__name__
-                raise UsageError(f"the payload has symbolic sizes. Pass {name}(shape_env=ShapeEnv()).") from None
+                raise UsageError(
+                    "the payload has symbolic sizes", remedy=f"Pass {name}(shape_env=ShapeEnv())."
+                ) from None
             self.undo_steps.append(lambda: setattr(mode, "shape_env", None))
         return mode.shape_env
 

@@ -8,8 +8,8 @@ import graphpickle
 from graphpickle import MissingNameError, node_kinds, unstable_targets
 from graphpickle._rewrites.torch_private.bindings import find_in_torch
 from tests.interop.running import assert_same_behaviour
+from tests.rewrites.test_rewrites import CALLS, node_of
 from tests.support.processes import run_python
-from tests.targets.test_rewrites import CALLS, node_of
 
 VMAP_STEPS = ("_add_batch_dim", "_remove_batch_dim", "_vmap_increment_nesting", "_vmap_decrement_nesting")
 # Every private name that the 2,495 torch graphs of PaddlePaddle's GraphNet data set call.

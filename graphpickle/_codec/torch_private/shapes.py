@@ -18,6 +18,8 @@ from torch.utils._sympy.singleton_int import SingletonInt
 from torch.utils._sympy.value_ranges import ValueRanges
 from torch.utils._traceback import CapturedTraceback
 
+from graphpickle._codec.decoder import refusal_of
+
 Fact = tuple[Any, ...]
 """(kind, note, *sympy expressions)"""
 
@@ -37,9 +39,8 @@ def torch_function(name: str) -> Any | None:
 
 
 def value_range(lower: sympy.Basic, upper: sympy.Basic) -> Any:
-    if not (isinstance(lower, sympy.Basic) and isinstance(upper, sympy.Basic)):
-        raise TypeError("a bound is no expression")
-    return ValueRanges(lower, upper)
+    with refusal_of("a range", TypeError, AssertionError, RuntimeError):
+        return ValueRanges(lower, upper)
 
 
 def make_number(env: ShapeEnv, kind: str, expression: sympy.Basic, hint: Any) -> Any:
@@ -116,7 +117,7 @@ def add_facts(env: Any, symbols: list[sympy.Symbol], facts: Iterable[Fact]) -> N
     for kind, note, subject, *rest in facts:
         match kind:
             case "range":
-                env.var_to_range[subject] = ValueRanges(*rest)
+                env.var_to_range[subject] = value_range(*rest)
                 env.var_to_range_sloc[subject] = symbolic_shapes.ValueRangesSLoc(_WHERE, _WHERE)
                 env.var_to_stack[subject] = stack
                 if subject.name.startswith("s"):

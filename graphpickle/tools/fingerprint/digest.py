@@ -1,41 +1,43 @@
-"""A hash of what a graph does, whatever its nodes are called and wherever it was traced."""
+"""The hash of an object's canonical tables, and of the tensor data that is part of its program."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-from graphpickle._codec.collector import collector_paused
 from graphpickle._codec.saving import Encoded, encode
-from graphpickle._format import packing, weights
-from graphpickle._format.grammar import LITERAL_TAGS
-from graphpickle._format.tables import DATA, FAKE, Operand, Tables
-from graphpickle._torch import modules, programs
-from graphpickle._torch.modes import neutral_modes
+from graphpickle._format import packing, schema, weights
+from graphpickle._format.documents import pack
+from graphpickle._format.schema import LITERAL_TAGS, Operand
+from graphpickle._format.tables import DATA, FAKE, Tables
+from graphpickle._torch.modes import run_undisturbed
 from graphpickle.errors import UnsupportedValueError
 from graphpickle.options import Options
+from graphpickle.tools.fingerprint.canonical import CanonicalEncoder
 
 # Tracing keeps a tensor that the code made as a buffer of such a name. It is part of the program, not a weight.
 _CONSTANT_PREFIXES = ("_tensor_constant", "_param_constant", "lifted_tensor")
 
 
-def fingerprint(obj: Any, *, weights: bool = False) -> str:
+def fingerprint(obj: object, *, weights: bool = False) -> str:
     """A SHA-256 in hex. With `weights=False` the values of `state_dict()` and of example inputs are left out."""
-    with neutral_modes(), collector_paused():
-        encoded = encode(obj, Options(), canonical=True)
-        for key, reason in encoded.left_out.items():
-            raise UnsupportedValueError(f"an input's meta[{key!r}] cannot be described: {reason}")
-        tables = encoded.tables
-        hashed = set(range(len(tables.storages))) if weights else set(_constant_storages(tables))
-        contents = _content_digests(encoded, hashed)
+    return run_undisturbed(lambda: _digest(obj, weights))
+
+
+def _digest(obj: object, with_weights: bool) -> str:
+    encoded = encode(obj, Options(), CanonicalEncoder)
+    for key, reason in encoded.left_out.items():
+        raise UnsupportedValueError(f"an input's meta[{key!r}] cannot be described: {reason}")
+    tables = encoded.tables
+    hashed = set(range(len(tables.storages))) if with_weights else set(_constant_storages(tables))
+    contents = _content_digests(encoded, hashed)
     _forget_names(tables)
     _forget_whether_data_is_held(tables)
     tables.end_structure()
     document = (packing.pack_structure(tables), packing.pack_metadata(tables), contents)
-    return hashlib.sha256(packing.pack(document)).hexdigest()
+    return hashlib.sha256(pack(document)).hexdigest()
 
 
 def _content_digests(encoded: Encoded, hashed: set[int]) -> list[tuple[int, bytes]]:
-    tables, read, digests = encoded.tables, encoded.storage_reader().read, []
+    tables, read, digests = encoded.tables, encoded.storage_saver().read, []
     for storage in sorted(hashed):
         kind = tables.storage_kinds[tables.storages[storage]]
         if kind.source == DATA:
@@ -49,8 +51,8 @@ def _content_digests(encoded: Encoded, hashed: set[int]) -> list[tuple[int, byte
 def _constant_storages(tables: Tables) -> Iterator[int]:
     waiting = list(_constants(tables))
     # An attribute may also refer to a parameter, as those of recurrent layers do. It is a weight all the same.
-    states = (_pairs(entry[4:]) for entry in tables.values if entry[0] == "module_state")
-    parameters = [pair for state in states for pair in _pairs(tables.items(state.get(modules.PARAMETERS))).items()]
+    states = [state for _, state in tables.each(schema.ModuleState)]
+    parameters = [pair for state in states for pair in tables.members(state, schema.PARAMETERS).items()]
     seen = {operand for name, operand in parameters if not name.startswith(_CONSTANT_PREFIXES)}
     waiting += [operand for _, operand in parameters]
     while waiting:
@@ -68,22 +70,25 @@ def _constants(tables: Tables) -> Iterator[Operand]:
     """The values that load_state_dict could not replace."""
     for call in tables.calls:
         yield from (call.args, call.kwargs)
-    for tag, *operands in tables.values:
-        if tag == "program":
-            yield operands[programs.PART_NAMES.index("constants")]
-        elif tag in ("state", "attributes"):
-            yield operands[1]
-        elif tag == "module_state":
-            attributes, members = operands[2], _pairs(operands[3:])
-            transient = tables.items(members.get(modules.NON_PERSISTENT))
-            buffers = _pairs(tables.items(members.get(modules.BUFFERS)))
-            yield from (v for name, v in buffers.items() if name in transient or name.startswith(_CONSTANT_PREFIXES))
-            yield from (v for name, v in members.items() if name not in modules.MEMBER_TABLES)
-            yield attributes
+    for view in map(tables.view, range(len(tables.values))):
+        match view:
+            case schema.Program():
+                yield view.constants
+            case schema.State():
+                yield view.state
+            case schema.Attributes():
+                yield view.attributes
+            case schema.ModuleState():
+                yield from _module_constants(tables, view)
 
 
-def _pairs(flat: Sequence[Operand]) -> dict[Any, Operand]:
-    return dict(zip(flat[::2], flat[1::2], strict=True))
+def _module_constants(tables: Tables, state: schema.ModuleState) -> Iterator[Operand]:
+    transient = tables.items(state.tables.get(schema.NON_PERSISTENT))
+    for name, buffer in tables.members(state, schema.BUFFERS).items():
+        if name in transient or name.startswith(_CONSTANT_PREFIXES):
+            yield buffer
+    yield from (table for name, table in state.tables.items() if name not in schema.MEMBER_TABLES)
+    yield state.attributes
 
 
 def _forget_names(tables: Tables) -> None:
@@ -91,6 +96,7 @@ def _forget_names(tables: Tables) -> None:
     numbers = {call: number for number, call in enumerate(dict.fromkeys(unnamed))}
     for graph in tables.graphs:
         graph.names, graph.calls = [], [numbers[unnamed[call]] for call in graph.calls]
+        graph.prints_public_names = False
     tables.calls = list(numbers)
     # The prefix of a symbol says whether it is backed. Its position says which one it is.
     tables.expressions = [
