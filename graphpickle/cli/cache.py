@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import os
 import sys
 import time
 from typing import Any
@@ -11,34 +12,54 @@ from graphpickle._format.files import clean_path
 from graphpickle.cache.entry import Entry
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.cli import terminal
-from graphpickle.errors import CacheError
+from graphpickle.errors import CacheError, UsageError
 from graphpickle.tools.summary.text import Section, counted, size_text
 
 
 def run(arguments: argparse.Namespace) -> int:
-    cache, local_only = _open(arguments.location), arguments.local_only
+    cache, local_only = _open(_location(arguments), may_be_new=arguments.action == "unpack"), arguments.local_only
     if arguments.action == "list":
         _list(cache, cache.entries(local_only=local_only), arguments.json)
     elif arguments.action == "stats":
         _stats(cache, cache.entries(local_only=local_only), arguments.json)
+    elif arguments.action == "pack":
+        is_output = _is_standard_output(arguments.file)
+        count = cache.pack(arguments.file, local_only=local_only)
+        if not is_output:
+            terminal.say(f"Packed {_entries(count)} from {cache.location} into {arguments.file}.")
+    elif arguments.action == "unpack":
+        count = cache.unpack(arguments.file, trust=arguments.trust, local_only=local_only)
+        terminal.say(f"Unpacked {_entries(count)} into {cache.location}.")
     else:
-        # The folder does not record its users' max_bytes, and the default could be far below it.
-        max_bytes = getattr(arguments, "max_bytes", None)
         if arguments.action == "prune":
-            removed = cache.prune(sys.maxsize if max_bytes is None else max_bytes, local_only=local_only)
+            removed = cache.prune(arguments.max_bytes, local_only=local_only)
         else:
             removed = cache.clear(local_only=local_only)
         terminal.say(f"Removed {_entries(removed)} from {cache.stats().folder if local_only else cache.location}.")
     return 0
 
 
-def _open(location: str | None) -> GraphCache:
+def _location(arguments: argparse.Namespace) -> str | None:
+    if arguments.location is not None and arguments.cache is not None:
+        raise UsageError("the cache is named twice", remedy="Give either LOCATION or --cache.")
+    return arguments.location if arguments.cache is None else arguments.cache
+
+
+def _open(location: str | None, may_be_new: bool) -> GraphCache:
     """GraphCache would make a mistyped folder, and report that it is empty."""
-    if location and location.strip() and "://" not in location and not clean_path(location.strip()).is_dir():
-        raise CacheError(
-            f"there is no cache folder {location!r}", remedy="Check the path, or leave it out for the default."
-        )
-    return GraphCache(location)
+    folder = location.strip() if location and "://" not in location else ""
+    if folder and not may_be_new and not clean_path(folder).is_dir():
+        remedy = "Check the path, or leave it out for the default."
+        raise CacheError(f"there is no cache folder {location!r}", remedy=remedy, path=location)
+    # The folder does not record its users' max_bytes, and the default could be far below it.
+    return GraphCache(location, max_bytes=sys.maxsize)
+
+
+def _is_standard_output(path: str) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError):
+        return False
 
 
 def _list(cache: GraphCache, entries: list[Entry], as_json: bool) -> None:

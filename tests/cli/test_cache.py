@@ -7,6 +7,7 @@ import torch
 
 from graphpickle import GraphCache, Options
 from tests.cache.servers import Redis
+from tests.cache.stores.test_trust import hits_of_a_run
 from tests.cli import models
 
 
@@ -77,3 +78,28 @@ def test_a_shared_store(cli, tmp_path):
     finally:
         server.stop()
     assert "w0rd" not in cli("cache", "list", server.url).error
+
+
+def test_pack_and_unpack(cli, cache):
+    assert cli("cache", "pack", "warm pack").out == f"Packed 2 entries from {cache.location} into warm pack.\n"
+    for place in (["new/folder"], ["--cache", "other"]):
+        assert cli("cache", "unpack", "warm pack", *place).out.startswith("Unpacked 2 entries")
+        assert torch.equal(GraphCache(place[-1]).get("large"), torch.ones(50_000))
+    assert "named twice" in cli("cache", "unpack", "warm pack", "one", "--cache", "two").error
+    assert "no cache folder" in cli("cache", "pack", "warm pack", "typo").error
+    Path("warm pack").write_bytes(Path("warm pack").read_bytes()[:-1])
+    assert "is damaged" in cli("cache", "unpack", "warm pack").error
+
+
+def test_unpack_says_what_it_left_out(cli):
+    hits_of_a_run()
+    assert "owner key" in cli("cache", "pack", "warm.pack").err
+    result = cli("cache", "unpack", "warm.pack", "target")
+    assert result.out.startswith("Unpacked 0 entries") and "left out" in result.err
+    assert cli("cache", "unpack", "warm.pack", "target", "--trust").err == ""
+    assert hits_of_a_run("target") == 1
+
+
+def test_a_pack_on_standard_output_is_all_that_is_there(cli, cache, start):
+    Path("warm.pack").write_bytes(start("cache", "pack", "/dev/stdout").communicate()[0])
+    assert cli("cache", "unpack", "warm.pack", "target").out.startswith("Unpacked 2 entries")

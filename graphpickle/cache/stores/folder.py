@@ -28,6 +28,7 @@ MOST_ENTRIES_WITHOUT_LEDGER = 128
 _LEDGER_PATIENCE_SECONDS = 5.0
 _ENTRY = re.compile(r"[0-9a-f]{64}\.entry")
 _TEMPORARY = re.compile(r"\.gpk-[0-9a-f]+\.tmp")  # as atomic_write names them
+_LOCK = re.compile(r"[0-9a-f]{64}\.lock")
 _KEY_BYTES = 32
 
 
@@ -91,7 +92,7 @@ class Folder:
         return removed
 
     def remove_leftovers(self, older_than: float) -> None:
-        """Remove the temporary files of writers that were killed."""
+        """Remove the temporary files and lock files of writers that were killed."""
         self._remove_leftovers(self._files(), older_than)
 
     def lock(self, name: str, patience: float = BRIEF_PATIENCE_SECONDS) -> contextlib.AbstractContextManager[None]:
@@ -211,10 +212,17 @@ class Folder:
 
     def _remove_leftovers(self, files: list[os.DirEntry[str]], older_than: float) -> None:
         for file in files:
-            if _TEMPORARY.fullmatch(file.name):
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    if time.time() - file.stat().st_mtime >= older_than:
-                        os.unlink(file)
+            is_lock = _LOCK.fullmatch(file.name)
+            if not is_lock and not _TEMPORARY.fullmatch(file.name):
+                continue
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                if time.time() - file.stat().st_mtime < older_than:
+                    continue
+                if is_lock:
+                    with locked(Path(file), patience=0):  # If nobody has it, taking it and leaving removes it.
+                        pass
+                else:
+                    os.unlink(file)
 
     def _mark_used(self, name: str) -> None:
         # The file system's own clock ticks too coarsely to order uses that follow each other closely.

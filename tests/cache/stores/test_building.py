@@ -161,6 +161,13 @@ def test_a_file_system_without_locks(code, cache, monkeypatch, in_thread):
     assert in_thread(cache.get_or_create, "key", lambda: 1).result(60) == cache.get("key") == 1
 
 
+def test_clearing_removes_only_the_locks_that_nobody_holds(cache, folder, store_of, in_thread):
+    (folder / f"{'b' * 64}.lock").touch()
+    with store_of(folder).building(NAME):
+        in_thread(cache.clear).result(60)
+        assert [file.stem for file in folder.iterdir()] == [NAME]
+
+
 def test_a_child_does_not_keep_the_lock_of_a_parent_that_dies(folder):
     code = """
 if not (parent := os.fork()):

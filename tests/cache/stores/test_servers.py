@@ -59,6 +59,13 @@ def test_redis_refuses_writes_and_reads_go_on(cause, redis_server, machine_of, w
     assert "refused" in warning
 
 
+def test_the_documented_rights_suffice(redis_server, machine_of, warnings_logged):
+    cache = machine_of(redis_server, as_user(redis_server, "+@read +set +del"))
+    assert cache.get_or_create("key", lambda: len(redis_server.contents())) == 2  # the lease and its mark
+    assert cache.clear() == 1
+    assert redis_server.contents() == {} and warnings_logged() == []
+
+
 def test_writes_go_on_once_redis_has_room(redis_server, machine_of):
     cache = machine_of(redis_server)
     redis_server.client.config_set("maxmemory", 1)
