@@ -9,7 +9,6 @@ from typing import cast
 
 import torch
 from torch import fx
-from torch.fx.node import Argument as NodeArgument
 
 from graphpickle._devices.arguments import is_device_text, set_argument
 from graphpickle._devices.backends import backend_of
@@ -83,11 +82,11 @@ def _has_autocast(kind: str) -> bool:
 
 def move_autocast(nodes: Iterable[fx.Node], moves: Moves) -> None:
     """`nodes` are in their graph's order. Types differ in their default dtype, so the saved one is spelled out."""
-    regions: dict[object, tuple[str, torch.dtype]] = {}  # those that are open
+    regions: dict[fx.Node | None, tuple[str, torch.dtype]] = {}  # those that are open
     for node in nodes:
         call = call_of_node(node)
         if call.name == EXIT_AUTOCAST:
-            regions.pop(call.args[0], None)
+            regions.pop(next(iter(node.all_input_nodes), None), None)
         kind = autocast_kind(call)
         if kind is None:
             continue
@@ -139,11 +138,11 @@ def with_saved_dtype(
         return lambda *args, **kwargs: aten.to.dtype(repeat(*args, **kwargs), dtype)
     others = {used for used in node.all_input_nodes if _affected_dtype(examples.get(used)) not in (None, saved)}
 
-    def convert(value: object) -> NodeArgument:
+    def convert(value: object) -> fx.node.Argument:
         is_other = isinstance(value, fx.Proxy) and value.node in others
-        return aten.to.dtype(value, dtype) if is_other else cast(NodeArgument, value)
+        return aten.to.dtype(value, dtype) if is_other else cast(fx.node.Argument, value)
 
-    def rule(*args: NodeArgument, **kwargs: NodeArgument) -> fx.Proxy:
+    def rule(*args: fx.node.Argument, **kwargs: fx.node.Argument) -> fx.Proxy:
         args, kwargs = fx.node.map_aggregate((args, kwargs), convert)
         return repeat(*args, **kwargs)
 

@@ -7,8 +7,9 @@ import torch
 from torch import fx
 
 from graphpickle._devices.torch_private import names, operators
-from graphpickle._format import tables as rows
-from graphpickle._format.tables import Operand, Tables
+from graphpickle._format import schema
+from graphpickle._format.schema import Operand
+from graphpickle._format.tables import Call, Tables
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.operators import find_operator
 
@@ -37,8 +38,9 @@ class Invocation(NamedTuple):
 
     @property
     def method(self) -> str | None:
+        """Its name, if this is a method of a tensor and has a receiver."""
         owner, _, method = self.name.rpartition(".")
-        return method if owner == "torch.Tensor" else None
+        return method if owner == "torch.Tensor" and self.args else None
 
     def argument(self, position: int, keyword: str, default: object = None) -> object:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
@@ -69,7 +71,7 @@ def call_of_node(node: fx.Node) -> Invocation:
     return Invocation(f"torch.Tensor.{node.target}" if node.op == "call_method" else "", node.args, node.kwargs)
 
 
-def call_of_row(tables: Tables, row: rows.Call) -> Invocation:
+def call_of_row(tables: Tables, row: Call) -> Invocation:
     target = _plain(tables, row.target)
     if row.op == "call_function" and isinstance(target, Named):
         name = target.name
@@ -77,21 +79,34 @@ def call_of_row(tables: Tables, row: rows.Call) -> Invocation:
         name = f"torch.Tensor.{row.target}"
     else:
         return Invocation("", (), {})
-    args = tuple(_plain(tables, operand) for operand in tables.items(row.args))
-    flat = [_plain(tables, operand) for operand in tables.items(row.kwargs)]
-    return Invocation(name, args, dict(zip(map(str, flat[::2]), flat[1::2], strict=True)))
+    positional = tables.view_as(row.args, schema.Sequence)
+    args = tuple(_plain(tables, operand) for operand in (positional.items if positional else ()))
+    return Invocation(name, args, {key: _plain(tables, operand) for key, operand in tables.named(row.kwargs).items()})
 
 
 def _plain(tables: Tables, operand: Operand) -> object:
-    tag, items = tables.tag(operand), tables.items(operand)
-    if tag in (None, "const"):
-        return tables.constant(operand)
-    if tag in ("tuple", "fixed_list", "size"):
-        return tuple(_plain(tables, item) for item in items)
-    if tag == "range":
-        return range(0)  # only its type is asked for
-    if tag in ("name", "operator"):
-        return Named(".".join(items) if tag == "name" else OPERATOR_PREFIX + items[0])
-    if tag == "device":
-        return SavedDevice(items[0])
-    return vars(torch).get(items[0], _UNKNOWN) if tag == "dtype" else _UNKNOWN
+    if not isinstance(operand, int):
+        return operand
+    match tables.view(operand):
+        case schema.Const(value=value):
+            return value
+        case schema.Tuple() | schema.FixedList() | schema.Size() | schema.Range():
+            return ()  # nothing asks what a sequence holds
+        case schema.Name(dotted=dotted):
+            return Named(dotted)
+        case schema.Operator(name=name):
+            return Named(OPERATOR_PREFIX + name)
+        case schema.Device(name=name):
+            return SavedDevice(name)
+        case schema.Dtype(name=name):
+            return vars(torch).get(name, _UNKNOWN)
+    return _UNKNOWN
+
+
+def device_values(tables: Tables) -> dict[int, str]:
+    """Every torch.device among the values, those of the metadata included, by operand."""
+    return {
+        operand: schema.Device(row).name
+        for operand, row in enumerate(tables.values)
+        if tables.tag(operand) == schema.Device.tag
+    }

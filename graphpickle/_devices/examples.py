@@ -2,7 +2,9 @@
 
 import dataclasses
 
-from graphpickle._format.tables import Layout, Operand, Tables
+from graphpickle._format import schema
+from graphpickle._format.schema import Operand
+from graphpickle._format.tables import Layout, Tables
 
 EXAMPLE_KEYS = ("val", "example_value")
 
@@ -41,9 +43,9 @@ class Examples:
         if not operands:
             return None
         operand = operands[position]
-        tag = self._tables.tag(operand)
-        if tag in ("tuple", "list", "fixed_list", "named_tuple"):
-            return tuple(map(self._example, self._tables.items(operand)[tag == "named_tuple" :]))
+        view = self._tables.view(operand)
+        if isinstance(view, schema.Tuple | schema.List | schema.FixedList | schema.NamedTupleValue):
+            return tuple(map(self._example, view.items))
         return self._example(operand)
 
     def _column(self, graph: int) -> list[Operand]:
@@ -63,7 +65,7 @@ class Examples:
         tables = self._tables
         if not isinstance(operand, int) or tables.tag(operand) != "tensor":
             return None
-        layout = tables.layouts[tables.tensor_layouts[~operand]]
+        layout = tables.tensor_layout(operand)
         device = self._devices[tables.storages[tables.tensor_storages[~operand]]]
         return Example(device, layout.dtype, layout.shape, layout.stride, layout.offset, self._order(layout))
 

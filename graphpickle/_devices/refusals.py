@@ -13,11 +13,12 @@ from graphpickle._devices.moves import Moves
 from graphpickle._devices.rules.table import find_rule, schema_of
 from graphpickle._devices.survey import functions_in, home_of
 from graphpickle._devices.torch_private import operators
-from graphpickle._format import tables as rows
+from graphpickle._format import schema
+from graphpickle._format.tables import META, Tables
 from graphpickle.errors import DeviceError, Phrase
 
 _CASTS = {"double": "float64", "cdouble": "complex128"}
-_HOST_ONLY_VALUES = {"quantized": "a quantized tensor", "mkldnn": "an mkldnn tensor"}
+_HOST_ONLY_VALUES = {schema.Quantized: "a quantized tensor", schema.Mkldnn: "an mkldnn tensor"}
 
 
 def refusal(problems: list[str], moves: Moves) -> DeviceError:
@@ -36,21 +37,19 @@ def describe_node(graph: int, graphs: int, node: str, function: str) -> str:
 
 
 class Refusals:
-    def __init__(
-        self, tables: rows.Tables, calls: list[Invocation], examples: Examples, moves: Moves, fake: bool
-    ) -> None:
+    def __init__(self, tables: Tables, calls: list[Invocation], examples: Examples, moves: Moves, fake: bool) -> None:
         self._tables, self._calls, self._examples, self._moves, self._fake = tables, calls, examples, moves, fake
         self._turned_on = {autocast.autocast_kind(call) or "" for call in calls if autocast.turns_on(call)}
         self._lacking: dict[tuple[str, str], bool] = {}
 
     def problems(self) -> list[str]:
-        return [*self._of_nodes(), *dict.fromkeys(self._of_values())]
+        return [*self._of_nodes(), *dict.fromkeys([*self._of_tensors(), *self._of_values()])]
 
     def _of_nodes(self) -> Iterator[str]:
         tables = self._tables
         by_call = list(map(self._of_call, self._calls))
         asks_dtypes = not all(backend_of(new).is_complete for _, new in self._moves.crossings)
-        forms = {tables.items(call.public_form)[0] for call in tables.calls if call.public_form is not None}
+        forms = {form.graph for call in tables.calls if (form := tables.view_as(call.public_form, schema.GraphValue))}
         for index, graph in enumerate(tables.graphs):
             for position, call in enumerate(graph.calls if index not in forms else ()):
                 problem = by_call[call] or (asks_dtypes and self._of_dtypes(index, position, self._calls[call]))
@@ -63,11 +62,11 @@ class Refusals:
             return None
         own, *given = functions_in(call)
         if found := find_rule(own, self._moves):
-            schema = schema_of(own)
-            if found.rule.objection is None or schema is None:
+            overload = schema_of(own)
+            if found.rule.objection is None or overload is None:
                 return None
             try:
-                positional, options = operators.bind(schema, call.args, call.kwargs)
+                positional, options = operators.bind(overload, call.args, call.kwargs)
             except TypeError as error:
                 return str(error)
             return found.rule.objection(positional, options)
@@ -106,27 +105,35 @@ class Refusals:
             self._lacking[device, dtype] = lacks
         return f"{kind_of(self._moves(device))} has no {dtype}" if self._lacking[device, dtype] else None
 
-    def _of_values(self) -> Iterator[str]:
+    def _of_tensors(self) -> Iterator[str]:
         tables, moves = self._tables, self._moves
         supplied = {tables.tensor_storages[~x] for _, x in tables.externals or () if type(x) is int and x < 0}
         for tensor in range(tables.structure_lengths["tensor_layouts"]):
-            storage, layout = tables.tensor_storages[tensor], tables.layouts[tables.tensor_layouts[tensor]]
-            kind = tables.storage_kinds[tables.storages[storage]]
-            if lack := self._lack(kind.device, layout.dtype):
+            storage, kind = tables.tensor_storages[tensor], tables.tensor_storage_kind(~tensor)
+            if lack := self._lack(kind.device, tables.tensor_layout(~tensor).dtype):
                 yield f"a stored tensor: {lack}"
-            if kind.source == rows.META and moves.crosses("meta") and not self._fake and storage not in supplied:
+            if kind.source == META and moves.crosses("meta") and not self._fake and storage not in supplied:
                 yield Phrase("a stored tensor is on meta, so it has no data to move; pass ", presence.AS_FAKE)
-        for tag, *operands in tables.structure_values():
-            if tag == "generator" and moves.crosses(tables.items(operands[0])[0]):
+
+    def _of_values(self) -> Iterator[str]:
+        tables, moves = self._tables, self._moves
+        for _, generator in tables.each(schema.Generator):
+            device = tables.view_as(generator.device, schema.Device)
+            if device and moves.crosses(device.name):
                 yield "a torch.Generator: its state means nothing to another type of device"
-            elif self._fake:  # Nothing below holds data then, so nothing can be misread.
-                continue
-            elif tag == "sparse" and (lacking := [new for _, new in moves.crossings if not _has_sparse(new)]):
-                yield f"a sparse tensor: {min(lacking)} has no sparse kernels"
-            elif tag == "script_object" and "quantized" in str(operands[0]) and moves.crosses("cpu"):
-                yield f"a {operands[0]}: its weights are packed for the CPU"
-            elif tag in _HOST_ONLY_VALUES and moves.crosses("cpu"):
-                yield f"{_HOST_ONLY_VALUES[tag]}: its kernels are the CPU's"
+        if self._fake:  # Nothing below holds data then, so nothing can be misread.
+            return
+        lacking = [new for _, new in moves.crossings if not _has_sparse(new)]
+        if lacking and any(tables.each(schema.Sparse)):
+            yield f"a sparse tensor: {min(lacking)} has no sparse kernels"
+        if not moves.crosses("cpu"):
+            return
+        for _, packed in tables.each(schema.ScriptObject):
+            if "quantized" in str(packed.class_name):
+                yield f"a {packed.class_name}: its weights are packed for the CPU"
+        for kind, description in _HOST_ONLY_VALUES.items():
+            if any(tables.each(kind)):
+                yield f"{description}: its kernels are the CPU's"
 
 
 def _has_sparse(kind: str) -> bool:

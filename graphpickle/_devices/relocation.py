@@ -9,7 +9,7 @@ from torch.fx.node import Argument
 from graphpickle._codec.decoder import Decoder
 from graphpickle._codec.graphs.nodes import GraphReader
 from graphpickle._devices import arguments, autocast, presence, strides, transfers
-from graphpickle._devices.calls import Invocation, call_of_row, overloads_behind
+from graphpickle._devices.calls import Invocation, call_of_row, device_values, overloads_behind
 from graphpickle._devices.examples import Examples, Recorded, flattened
 from graphpickle._devices.refusals import Refusals, describe_node, refusal
 from graphpickle._devices.rules.building import Translate
@@ -17,6 +17,7 @@ from graphpickle._devices.rules.table import find_rule, schema_of
 from graphpickle._devices.survey import Survey
 from graphpickle._devices.torch_private.operators import Overload
 from graphpickle._devices.translation import Translation
+from graphpickle._format import schema
 from graphpickle._format.tables import Tables
 from graphpickle.errors import DeviceError, Phrase
 from graphpickle.options import Limits
@@ -51,7 +52,8 @@ class Relocation:
     def move_tables(self) -> None:
         tables, moves = self._tables, self._moves
         tables.storage_kinds[:] = [kind._replace(device=moves(kind.device)) for kind in tables.storage_kinds]
-        tables.values[:] = [("device", moves(entry[1])) if entry[0] == "device" else entry for entry in tables.values]
+        for operand, device in device_values(tables).items():
+            tables.values[operand] = (schema.Device.tag, moves(device))
         # Until `finish` replaces them these pass for method calls, whose targets need not be looked up.
         for index in self._unregistered:
             tables.calls[index] = tables.calls[index]._replace(op="call_method", target=self._calls[index].name)

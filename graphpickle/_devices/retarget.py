@@ -7,13 +7,13 @@ import torch
 
 from graphpickle._codec.decoder import Decoder
 from graphpickle._devices import presence
-from graphpickle._format import tables as rows
-from graphpickle._format.payload import Payload, malformed_as_invalid, read_payload
+from graphpickle._format.payload import Payload, read_payload
+from graphpickle._format.tables import FAKE, NOT_LEAF, REQUIRES_GRAD, Tables
 from graphpickle._torch.fakes import autograd_works_on
 from graphpickle.errors import GraphPickleWarning
 from graphpickle.options import Limits
 
-_GRADIENT_FLAGS = rows.REQUIRES_GRAD | rows.NOT_LEAF
+_GRADIENT_FLAGS = REQUIRES_GRAD | NOT_LEAF
 
 
 def retarget(
@@ -31,23 +31,17 @@ def retarget(
 
     request = requested(device)
     described = tables if payload.has_metadata else read_payload(payload.container.source, limits, meta=True).tables
-    with malformed_as_invalid():
-        relocation = Relocation(tables, described, request, limits, fake=fake)
-        relocation.move_tables()
+    relocation = Relocation(tables, described, request, limits, fake=fake)
+    relocation.move_tables()
     _check_devices(tables, fake=fake, moved=True)
-
-    def finish(decoder: Decoder) -> None:
-        with malformed_as_invalid():
-            relocation.finish(decoder)
-
-    return payload, finish
+    return payload, relocation.finish
 
 
-def _check_devices(tables: rows.Tables, *, fake: bool, moved: bool) -> None:
+def _check_devices(tables: Tables, *, fake: bool, moved: bool) -> None:
     if all(kind.device == "cpu" for kind in tables.storage_kinds):
         return
     kinds = [tables.storage_kinds[index] for index in set(tables.storages)]
-    for device in sorted({kind.device for kind in kinds if kind.source != rows.FAKE and not fake}):
+    for device in sorted({kind.device for kind in kinds if kind.source != FAKE and not fake}):
         presence.require_present(device)
     devices = sorted({kind.device for kind in kinds})
     for device in devices:
@@ -56,15 +50,12 @@ def _check_devices(tables: rows.Tables, *, fake: bool, moved: bool) -> None:
         _drop_gradients(tables, {device for device in devices if not autograd_works_on(torch.device(device))})
 
 
-def _drop_gradients(tables: rows.Tables, devices: set[str]) -> None:
+def _drop_gradients(tables: Tables, devices: set[str]) -> None:
     """On these devices, torch aborts the process when an operator meets a fake tensor that requires grad."""
     plain: dict[int, int] = {}
     for tensor, layout in enumerate(tables.tensor_layouts if devices else ()):
         flags = tables.layouts[layout].flags
-        if (
-            flags & _GRADIENT_FLAGS
-            and tables.storage_kinds[tables.storages[tables.tensor_storages[tensor]]].device in devices
-        ):
+        if flags & _GRADIENT_FLAGS and tables.tensor_storage_kind(~tensor).device in devices:
             if layout not in plain:
                 plain[layout] = len(tables.layouts)
                 tables.layouts.append(tables.layouts[layout]._replace(flags=flags & ~_GRADIENT_FLAGS))
@@ -74,5 +65,5 @@ def _drop_gradients(tables: rows.Tables, devices: set[str]) -> None:
             f"the fake tensors on {', '.join(sorted(devices))} are loaded with requires_grad=False: "
             "autograd would abort the process, since this torch has no support for that device here.",
             GraphPickleWarning,
-            stacklevel=7,
+            stacklevel=10,
         )

@@ -4,7 +4,7 @@ import collections
 
 from graphpickle._devices import arguments, autocast
 from graphpickle._devices.backends import ANY_ACCELERATOR, BACKENDS, is_accelerator, kind_of
-from graphpickle._devices.calls import Invocation, Named, operator_behind, overloads_behind, short_name
+from graphpickle._devices.calls import Invocation, Named, device_values, operator_behind, overloads_behind, short_name
 from graphpickle._devices.moves import Moves
 from graphpickle._devices.rules.table import built_in_rule
 from graphpickle._devices.torch_private.names import OF_ANY_ACCELERATOR, WIDENING_SOFTMAXES
@@ -51,11 +51,11 @@ class Survey:
         for index, count in collections.Counter(tables.storages).items():
             kind = tables.storage_kinds[index]
             self._bytes[kind.device] += count * max(kind.nbytes, 1)
-        entries = {entry[1] for entry in tables.values if entry[0] == "device"}
+        values = set(device_values(tables).values())
         # The type of device that a bare index stood for.
-        self.accelerator = min(_accelerators({*self._bytes, *entries}), default="cuda")
+        self.accelerator = min(_accelerators({*self._bytes, *values}), default="cuda")
 
-        self._named = entries.union(*(arguments.named_devices(call, self.accelerator) for call in calls))
+        self._named = values.union(*(arguments.named_devices(call, self.accelerator) for call in calls))
         names = {name for call in calls for name in functions_in(call)}
         homes = {self.accelerator if home == ANY_ACCELERATOR else home for home in map(home_of, names) if home}
         if any(_lacks_only_cpu(name) for name in names if not home_of(name)) or any(map(_widens_softmax, calls)):

@@ -116,6 +116,7 @@ def weights_of_every_size_and_from_a_state_dict():
         assert all(
             tensor.device.type == "npu" and torch.equal(tensor.cpu(), expected[key]) for key, tensor in loaded.items()
         )
+        assert description_of(loaded["0.weight"]) == (torch.float32, (1500, 1500))
 
 
 @scenario

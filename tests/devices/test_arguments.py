@@ -316,6 +316,18 @@ def test_nonsense_arguments_raise_our_error_or_load(function):
         assert "cannot be moved" in str(error) or "invalid" in str(error)
 
 
+@pytest.mark.parametrize(
+    ("function", "problem"),
+    [
+        (lambda x: call(x, aten.mm.dtype, False, x, torch.float32), "a constant where a tensor belongs"),
+        (lambda x: call(x, aten.mm.dtype, x, x, -1), "-1 where a dtype belongs"),
+    ],
+)
+def test_a_rule_runs_no_operator_on_a_payloads_constants(function, problem):
+    with pytest.raises(DeviceError, match=problem):
+        moved(by_hand(function, torch.ones(1)), "cpu")
+
+
 def test_a_failed_move_leaves_the_callers_fake_mode_as_it_was():
     gm = make_fx(lambda x: x + 1, tracing_mode="symbolic")(torch.ones(3))
     with gm.graph.inserting_before(gm.graph.output_node()):

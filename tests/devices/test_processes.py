@@ -80,6 +80,7 @@ def test_fake_tensors_run_on_devices_that_are_absent(tmp_path):
                 output = gm(x)
             assert (output.device.type, output.shape) == (device, (2, 5, 16))
             assert output.requires_grad != any("requires_grad=False" in str(item.message) for item in caught)
+            assert all(item.filename == "<string>" for item in caught if "requires_grad=False" in str(item.message))
             return output.requires_grad
 
         lowered, linear = sys.argv[1:]

@@ -74,10 +74,13 @@ def test_a_default_tensor_type_on_cuda_leaves_host_memory_on_the_host():
         from tests.inputs import emulated_npu
         emulated_npu.install()
         saved = [torch.randn(3), torch.randn(200, 200), torch.empty(0), torch.arange(4)]
+        others = graphpickle.dumps([torch.Generator(), torch.nested.nested_tensor([saved[0], saved[0][:2]])])
         torch.set_default_tensor_type(torch.cuda.HalfTensor)
+        assert graphpickle.loads(others)[1][1].tolist() == saved[0][:2].tolist()
         for device in ("cpu", "npu"):
             loaded = graphpickle.loads(graphpickle.dumps(saved), device=device)
-            assert all(torch.equal(got.cpu(), wanted) for got, wanted in zip(loaded, saved, strict=True))
+            back = graphpickle.loads(graphpickle.dumps(loaded), device="cpu")
+            assert all(map(torch.equal, back, saved))
         """,
         env={"CUDA_VISIBLE_DEVICES": ""},
     )

@@ -47,7 +47,8 @@ def allocate(nbytes: int, first: View, device: torch.device) -> torch.Tensor:
     """A storage, as its first tensor where the two coincide, which saves making a second tensor."""
     try:
         if first.span == nbytes and first.dtype is not torch.uint8:
-            return torch.empty_strided(*first.geometry[:2], dtype=first.dtype, device=device)
+            shape, stride, _ = first.geometry
+            return torch.empty_strided(shape, stride, dtype=first.dtype, device=device)
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
     except (RuntimeError, AssertionError) as error:
         raise _no_room(nbytes, device, error) from error
@@ -66,7 +67,8 @@ def moved_to(host: torch.Tensor, views: Sequence[View], device: torch.device) ->
         moved = host.view(filling.dtype).view(_shape_in_memory(filling)).to(device)
     except RuntimeError as error:
         raise _no_room(host.nbytes, device, error) from error
-    is_first = filling is views[0] and (moved.shape, moved.stride()) == filling.geometry[:2]
+    shape, stride, _ = filling.geometry
+    is_first = filling is views[0] and (moved.shape, moved.stride()) == (shape, stride)
     return moved if is_first else storage_bytes(moved)
 
 
@@ -81,7 +83,8 @@ def zeroed(nbytes: int, views: Sequence[View], device: torch.device) -> torch.Te
 
 
 def _fills(view: View, nbytes: int) -> bool:
-    return view.span == nbytes and math.prod(view.geometry[0]) * view.dtype.itemsize == nbytes > 0
+    shape, _, _ = view.geometry
+    return view.span == nbytes and math.prod(shape) * view.dtype.itemsize == nbytes > 0
 
 
 def _shape_in_memory(view: View) -> list[int]:

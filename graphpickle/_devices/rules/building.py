@@ -9,9 +9,12 @@ from torch import fx
 from torch.fx.node import Argument, Target
 
 from graphpickle._devices.examples import Example, Recorded
-from graphpickle._devices.torch_private.operators import converted
+from graphpickle._devices.torch_private.operators import Overload, converted
+from graphpickle.errors import DeviceError
 
 aten = torch.ops.aten
+_NO_TENSOR = "it has a constant where a tensor belongs"
+
 Value = fx.Proxy  # a tensor of the graph
 Size = int  # a number, or a proxy that takes part in arithmetic as the number would
 
@@ -33,9 +36,11 @@ class StandIn:
     dtype: torch.dtype | None = None
 
     def made(self, example: Recorded = None) -> Value:
+        shape, dtype = self.shape, self.dtype
         if isinstance(example, Example) and min(example.shape, default=0) >= 0:
-            return aten.new_zeros.default(self.near, list(example.shape), dtype=getattr(torch, example.dtype))
-        return aten.new_zeros.default(self.near, list(self.shape), dtype=self.dtype)
+            shape, dtype = example.shape, getattr(torch, example.dtype)
+        with _OnlyOnProxies():
+            return aten.new_zeros.default(self.near, list(shape), dtype=dtype)
 
 
 Result = Value | LaidOut | StandIn | Size | None | Sequence["Result"]
@@ -54,6 +59,23 @@ class DeviceRule(NamedTuple):
     knows_schema: bool = False  # it fills in the defaults itself, so the operator need not be registered
 
 
+class _OnlyOnProxies(torch.overrides.TorchFunctionMode):
+    """A payload may put a number where a tensor belongs. An operator that got no proxy would then really run."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[Argument, ...] = (),
+        kwargs: dict[str, Argument] | None = None,
+    ) -> object:
+        leaves: list[object] = []
+        fx.node.map_aggregate((args, kwargs), leaves.append)
+        if isinstance(function, Overload) and not any(isinstance(leaf, fx.Proxy) for leaf in leaves):
+            raise DeviceError(_NO_TENSOR)
+        return function(*args, **(kwargs or {}))
+
+
 class RuleSet:
     """The built-in rules of one module, for the operators of one namespace below torch.ops."""
 
@@ -65,7 +87,11 @@ class RuleSet:
         """An operator's name alone stands for its default overload."""
 
         def register(translate: F) -> F:
-            rule = DeviceRule(translate, source, objection=objection, knows_schema=self._knows_schemas)
+            def guarded(*args: object, **kwargs: object) -> Result:
+                with _OnlyOnProxies():
+                    return translate(*args, **kwargs)
+
+            rule = DeviceRule(guarded, source, objection=objection, knows_schema=self._knows_schemas)
             for name in names:
                 overload = name if "." in name else f"{name}.default"
                 self.by_overload[f"{self._namespace}.{overload}"] = rule
@@ -97,8 +123,10 @@ class Builder(fx.proxy.GraphAppendingTracer):
 
 
 def builder_of(tensor: Value) -> Builder:
-    assert isinstance(tensor.tracer, Builder)
-    return tensor.tracer
+    builder = getattr(tensor, "tracer", None)
+    if not isinstance(builder, Builder):
+        raise DeviceError(_NO_TENSOR)
+    return builder
 
 
 def saved(tensor: Value | None) -> Example | None:
@@ -120,6 +148,8 @@ def same_size(a: Value, b: Value, dim: int) -> bool:
 
 
 def cast(tensor: Value, dtype: torch.dtype) -> Value:
+    if not isinstance(dtype, torch.dtype | fx.Proxy):  # torch takes any number for a dtype, and crashes on a wrong one
+        raise DeviceError(f"it has {dtype!r} where a dtype belongs")
     return converted(tensor, dtype=dtype)
 
 

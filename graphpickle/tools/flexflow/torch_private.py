@@ -1,12 +1,6 @@
-"""What a module does besides its forward, which FlexFlow's text has no place for."""
+"""The checks that torch.export adds to a graph, for which FlexFlow's text has no place."""
 
-from torch import fx, nn
-
-
-def has_forward_hooks(module: nn.Module) -> bool:
-    """The hooks with which an exported module checks its inputs do not count."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return any(not str(getattr(hook, "__module__", "")).startswith("torch.export") for hook in hooks)
+from torch import fx
 
 
 def is_input_check(node: fx.Node) -> bool:

@@ -9,11 +9,12 @@ import torch
 from torch import fx, nn
 
 from graphpickle._targets.names import stable_name
+from graphpickle._torch.hooks import hooks_of
 from graphpickle.tools.compare.torch_private.tensor_parts import plain_number
 from graphpickle.tools.flexflow import arithmetic, layers, layout, rules, sizes
 from graphpickle.tools.flexflow.lines import Line, NoLine, TensorOperand, operand
 from graphpickle.tools.flexflow.shapes import Shape, Size, Unknown, ranked
-from graphpickle.tools.flexflow.torch_private import has_forward_hooks, is_input_check
+from graphpickle.tools.flexflow.torch_private import is_input_check
 
 _FORMS = rules.forms_of(arithmetic.RULES, layers.RULES, layout.RULES)
 _NAME_BYTES = 127
@@ -93,7 +94,7 @@ class Transcript:
         self.lines[node.name] = (
             Line("OUTPUT", outputs)
             .unless(len(outputs) < len(results), "FlexFlow cannot return constants")
-            .unless(has_forward_hooks(self.gm), "the module has forward hooks, which FlexFlow would not run")
+            .unless(_has_forward_hooks(self.gm), "the module has forward hooks, which FlexFlow would not run")
         )
 
     def _output(self, node: fx.Node) -> TensorOperand:
@@ -121,7 +122,7 @@ class Transcript:
         if type(module) not in layers.MODULES or len(args) + len(kwargs) != 1:
             raise NoLine("FlexFlow's reader has no such layer")
         line = layers.MODULES[type(module)](module, *args, *kwargs.values())
-        return line.unless(has_forward_hooks(module), "it has forward hooks, which FlexFlow would not run")
+        return line.unless(_has_forward_hooks(module), "it has forward hooks, which FlexFlow would not run")
 
     def _add(self, node: fx.Node, line: Line) -> None:
         if not node.name.isprintable() or set(node.name) & set(";, "):
@@ -168,6 +169,12 @@ class Transcript:
         called = type(self.gm.get_submodule(str(node.target))) if node.op == "call_module" else node.target
         text = node.name if node.op in ("placeholder", "output") else f"{node.name} ({stable_name(called)})"
         return text if text.isprintable() else repr(text)
+
+
+def _has_forward_hooks(module: nn.Module) -> bool:
+    """The hooks with which an exported module checks its inputs do not count."""
+    functions = [hook.function for hook in hooks_of(module) if hook.kind.runs_on == "forward"]
+    return any(not str(getattr(function, "__module__", "")).startswith("torch.export") for function in functions)
 
 
 def _recorded(node: fx.Node) -> object:

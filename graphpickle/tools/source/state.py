@@ -13,6 +13,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from graphpickle._targets.names import stable_name
+from graphpickle._torch.hooks import Hook
 from graphpickle._torch.modules import declared_class, parametrized_names
 from graphpickle._torch.tensors import classify
 from graphpickle.tools.source.forward import Report, member
@@ -146,7 +147,8 @@ class Initializer:
             self._guarded(_joined(path, name), self._child, probe, path, name, child)
         if runs:
             for hook in _added_hooks(module, probe):
-                self._lines.append(self._text.call(f"{self._at(path)}.{hook.method}", hook.function, **hook.options))
+                flags = dict.fromkeys(hook.flags, True)
+                self._lines.append(self._text.call(f"{self._at(path)}.{hook.register}", hook.function, **flags))
 
     def _parametrize(self, module: nn.Module, probe: nn.Module, path: str) -> None:
         """Parametrizations, and the older hooks that do the same, replace tensors. So they come first."""
@@ -239,11 +241,11 @@ class Initializer:
             self._lines.append(self._text.call(f"{self._at(owner)}.{method}", name, Code(code)))
 
 
-def _added_hooks(module: nn.Module, probe: nn.Module) -> list[modules.Hook]:
+def _added_hooks(module: nn.Module, probe: nn.Module) -> list[Hook]:
     """The hooks of a module, less those that the probe was given too."""
 
-    def kind(hook: modules.Hook) -> tuple[str, str]:
-        return hook.method, stable_name(getattr(hook.function, "__func__", hook.function))
+    def kind(hook: Hook) -> tuple[str, str]:
+        return hook.register, stable_name(getattr(hook.function, "__func__", hook.function))
 
     present = collections.Counter(map(kind, modules.call_hooks(probe)))
     added = []

@@ -1,7 +1,7 @@
 """What source code has to recreate of a module."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree as pytree
 
+from graphpickle._torch import hooks
 from graphpickle._torch.closures import describe_closure
 from graphpickle._torch.programs import GUARDS_MODULE
 
@@ -20,21 +21,12 @@ _BOOKKEEPING = {
     *("_load_hook", "_initialize_hook"),  # a lazy layer's handles on its own hooks
     "_packed_params",  # a quantized layer's weights, which the state_dict supplies
 }
-_STATE_DICT_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
 _NORMALIZATIONS: dict[type, str] = {
     parametrizations._WeightNorm: "parametrizations.weight_norm",
     parametrizations._SpectralNorm: "parametrizations.spectral_norm",
     WeightNorm: "weight_norm",
     SpectralNorm: "spectral_norm",
 }
-
-
-class Hook(NamedTuple):
-    """One call that would register a hook."""
-
-    method: str
-    function: Any
-    options: dict[str, bool]
 
 
 class Normalization(NamedTuple):
@@ -61,38 +53,22 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 
 def attributes_of(module: nn.Module) -> dict[str, object]:
     """The plain attributes that are the module's own, rather than nn.Module's."""
-    normalizations = (
-        hook for hook in module._forward_pre_hooks.values() if isinstance(hook, WeightNorm | SpectralNorm)
-    )
-    computed = [hook.name for hook in normalizations if type(hook) in _NORMALIZATIONS]
+    functions = [hook.function for hook in call_hooks(module) if type(hook.function) in _NORMALIZATIONS]
+    computed = [function.name for function in functions if isinstance(function, WeightNorm | SpectralNorm)]
     return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING and name not in computed}
 
 
-def call_hooks(module: nn.Module) -> Iterator[Hook]:
+def call_hooks(module: nn.Module) -> Iterator[hooks.Hook]:
     """The hooks that run when the module is called, less the input checks of ExportedProgram.module()."""
-    backward = "register_full_backward_hook" if module._is_full_backward_hook else "register_backward_hook"
-    tables: dict[str, tuple[Any, dict[str, Any]]] = {
-        "register_forward_pre_hook": (
-            module._forward_pre_hooks,
-            {"with_kwargs": module._forward_pre_hooks_with_kwargs},
-        ),
-        "register_forward_hook": (
-            module._forward_hooks,
-            {"with_kwargs": module._forward_hooks_with_kwargs, "always_call": module._forward_hooks_always_called},
-        ),
-        "register_full_backward_pre_hook": (module._backward_pre_hooks, {}),
-        backward: (module._backward_hooks, {}),
-    }
-    for method, (hooks, flags) in tables.items():
-        for key, function in hooks.items():
-            is_check = getattr(function, "__name__", None) == "_check_input_constraints_pre_hook"
-            if not is_check and describe_closure(function) is None:
-                yield Hook(method, function, {flag: True for flag, keys in flags.items() if key in keys})
+    for hook in hooks.hooks_of(module):
+        is_torchs = hooks.is_input_check(hook.function) or describe_closure(hook.function) is not None
+        if hook.kind.runs_on in ("forward", "backward") and not is_torchs:
+            yield hook
 
 
 def count_saving_hooks(module: nn.Module) -> int:
     """These may give the state_dict other keys than the module's tensors have."""
-    return sum(len(getattr(module, table)) for table in _STATE_DICT_HOOKS)
+    return sum(hook.kind.runs_on == "state_dict" for hook in hooks.hooks_of(module))
 
 
 def is_input_check(module: nn.Module | None) -> bool:
