@@ -27,6 +27,9 @@ LONGEST_PAUSE_SECONDS = 60.0
 _LISTING_BYTES = 20 << 20
 """A listing's size is not known beforehand. It gets the time of an entry this large."""
 
+_of_parents: list[Server] = []
+"""Clients that a forked child inherited. Were they collected, they would close what the parent still uses."""
+
 Result = TypeVar("Result")
 
 
@@ -102,6 +105,7 @@ class SharedStore:
         if self._pause.is_on or (writes and self._pause_of_writes.is_on):
             raise Unavailable(f"the cache at {self.address} failed a moment ago", remedy="Try again later.")
         if self._process != os.getpid():  # Connections and event loops do not survive a fork.
+            _of_parents.append(self._server)
             self._server, self._process = self._connect(), os.getpid()
         try:
             result = run_request(self._server, request, self._timeout, name, size)

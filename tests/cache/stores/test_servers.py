@@ -202,7 +202,7 @@ def test_a_write_that_arrives_late_is_not_sent_again(redis_server, machine_of, m
 
 def test_a_child_forked_amid_requests_uses_the_server(server, tmp_path):
     code = """
-        import json, logging, os, signal, sys, threading
+        import gc, json, logging, os, signal, sys, threading
         from graphpickle.cache.graph_cache import GraphCache
 
         logging.basicConfig(stream=sys.stdout)
@@ -220,6 +220,7 @@ def test_a_child_forked_amid_requests_uses_the_server(server, tmp_path):
             if not (pid := os.fork()):
                 signal.alarm(100)
                 cache.put(str(number), number)
+                gc.collect()
                 os._exit(0)
             assert os.waitpid(pid, 0)[1] == 0
         stop.set()
