@@ -33,12 +33,12 @@ trap 'rm -rf "$payloads"' EXIT
 status=0
 for python in "${pythons[@]}"; do
     if [[ "$python" == */.venv-torch-lowest/* ]]; then
-        # The model libraries of the other tests would raise those versions.
+        # The other tests, and writing the payloads, need model libraries that would raise those versions.
         "$python" -m pytest --quiet tests/cache/stores tests/format tests/cli "$@" || status=1
     else
         PYTHON="$python" scripts/run_tests.sh --quiet "$@" || status=1
+        "$python" -m tests.support.exchange write "$payloads" || status=1
     fi
-    "$python" -m tests.support.exchange write "$payloads" || status=1
 done
 for python in "${pythons[@]}"; do
     "$python" -m tests.support.exchange read "$payloads" || status=1
