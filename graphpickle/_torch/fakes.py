@@ -1,6 +1,7 @@
 """Making fake tensors: by torch's own route, or by stamping, which is twenty to a hundred times as fast."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -17,10 +18,15 @@ _DEVICE_QUERY = torch.ops.prim.device.default
 
 
 def meta_storage(nbytes: Any) -> torch.UntypedStorage:
-    env = nbytes.node.shape_env if isinstance(nbytes, torch.SymInt) else None
-    # torch checks that the size is not negative, and would add that to the guards that were saved.
-    with contextlib.nullcontext() if env is None else env.suppress_guards():
-        return torch.empty((nbytes,), dtype=torch.uint8, device=_META).untyped_storage()
+    if isinstance(nbytes, torch.SymInt):
+        # torch asks whether the size is negative. Finding out would add a guard, and can take sympy minutes.
+        node = copy.copy(nbytes.node)
+        node.ge = lambda _, answer=node.wrap_bool(True): answer
+        try:
+            return torch.empty((torch.SymInt(node),), dtype=torch.uint8, device=_META).untyped_storage()
+        finally:
+            del node.ge
+    return torch.empty((nbytes,), dtype=torch.uint8, device=_META).untyped_storage()
 
 
 def meta_view(storage: torch.UntypedStorage, dtype: torch.dtype, shape: Any, stride: Any, offset: Any) -> torch.Tensor:
