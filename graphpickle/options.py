@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from graphpickle.errors import LimitError, UsageError
+from graphpickle.errors import Argument, LimitError, Phrase, UsageError
 
 Progress = Callable[[int, int], object]
 """Called with the bytes of tensor data handled so far, and their total."""
@@ -30,7 +30,10 @@ class Options:
             )
         object.__setattr__(self, "tensors", tensors)
         if type(self.compression_level) is not int or not -100 <= self.compression_level <= 22:
-            raise UsageError(f"compression_level={self.compression_level!r} is no zstd level", remedy="Use -100 to 22.")
+            raise UsageError(
+                Phrase(Argument("compression_level", self.compression_level), " is no zstd level"),
+                remedy="Use -100 to 22.",
+            )
         for name in ("ops_filter", "node_metadata_key_filter"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise UsageError(

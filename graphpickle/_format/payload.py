@@ -1,6 +1,5 @@
 """Bytes to checked tables, and tables to bytes."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -23,8 +22,6 @@ _REMEDIES = {
     "max_expression_size": _SYMBOLS_REMEDY,
     "max_exponent": _SYMBOLS_REMEDY,
 }
-
-malformed_as_invalid = contextlib.nullcontext  # until _devices no longer enters it
 
 
 class Payload(NamedTuple):

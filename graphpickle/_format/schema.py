@@ -61,6 +61,8 @@ class Effort(enum.Enum):
     COPIED = enum.auto()  # its own items are read, and not what they hold
     HASHED = enum.auto()  # in full, with each shared part as often as it occurs
     VISITED = enum.auto()  # likewise, by Python code or into a copy
+    COMPARED = enum.auto()  # likewise, and with each of the others
+    CALLED = enum.auto()  # likewise, and torch is called for each part
     PARSED = enum.auto()  # likewise, and its text is compiled
 
 
@@ -399,12 +401,12 @@ class ScriptObject(RowView, tag="script_object"):
 class GenericAlias(RowView, tag="generic"):
     cost = 20
     origin = Index("class")
-    arguments = Rest(effort=Effort.VISITED)
+    arguments = Rest(effort=Effort.COMPARED)
 
 
 class Union(RowView, tag="union"):
     cost = 20
-    members = Rest(effort=Effort.VISITED)
+    members = Rest(effort=Effort.COMPARED)
 
 
 class ForwardReference(RowView, tag="forward_reference"):
@@ -656,8 +658,8 @@ class Attributes(Statement, tag="attributes"):
 
 class TensorHooks(Statement, tag="tensor_hooks"):
     subject = Index("any_tensor")
-    on_gradient = Index("tuple", Effort.VISITED)
-    after_accumulation = Index("tuple", Effort.VISITED)
+    on_gradient = Index("tuple", Effort.CALLED)
+    after_accumulation = Index("tuple", Effort.CALLED)
 
 
 class Parametrized(Statement, tag="parametrized"):

@@ -26,4 +26,4 @@ def choose_graph(graphs: Mapping[str, T], path: str | None) -> T:
     problem = "the payload holds several graphs" if path is None else f"the payload has no graph {path!r}"
     paths = ", ".join(list(graphs)[:_MOST_PATHS_SHOWN])
     more = ", or another that `graphpickle inspect` lists" if len(graphs) > _MOST_PATHS_SHOWN else ""
-    raise UsageError(f"{problem}", remedy=f"Pass --graph with one of {paths}{more}.")
+    raise UsageError(problem, remedy=f"Pass --graph with one of {paths}{more}.")

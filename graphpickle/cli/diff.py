@@ -5,7 +5,7 @@ import warnings
 
 from graphpickle.cli import terminal
 from graphpickle.cli.loading import payload_file
-from graphpickle.errors import MetadataWarning, UsageError
+from graphpickle.errors import MetadataWarning, Phrase, UsageError
 from graphpickle.tools.compare.comparison import differences
 
 
@@ -20,7 +20,10 @@ def run(arguments: argparse.Namespace) -> int:
     lines += differences(*loaded, meta=arguments.meta)
     left_out = [warning.message for warning in caught if isinstance(warning.message, MetadataWarning)]
     if left_out and arguments.meta and not lines:
-        raise UsageError(f"cannot tell if they are the same, since {left_out[0]} To compare the rest, pass --no-meta.")
+        reason = left_out[0].args[0]
+        raise UsageError(
+            Phrase("cannot tell if they are the same, since ", reason, " To compare the rest, pass --no-meta.")
+        )
     for message in {str(message): message for message in left_out}.values():
         warnings.warn(message, stacklevel=1)
     for line in lines:

@@ -8,11 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from graphpickle._format.files import atomic_write, clean_path, file_errors
-from graphpickle._format.payload import Payload, read_payload
-from graphpickle._format.sources import file_source
 from graphpickle.cli.remedies import about
 from graphpickle.errors import UsageError
-from graphpickle.options import Limits
 
 
 @contextlib.contextmanager
@@ -25,13 +22,6 @@ def open_input(name: str) -> Iterator[BinaryIO]:
                 file = io.BytesIO(file.read())
         with about(name):
             yield file
-
-
-@contextlib.contextmanager
-def open_payload(file: BinaryIO, limits: Limits, *, meta: bool = True) -> Iterator[Payload]:
-    file.seek(0)
-    with file_source(file) as source:
-        yield read_payload(source, limits, meta=meta)
 
 
 @contextlib.contextmanager

@@ -1,39 +1,35 @@
 """Errors in a line or two, whose remedies name the command's flags instead of Python arguments."""
 
-import ast
 import contextlib
 import os
-import re
 import shlex
 from collections.abc import Iterator
 
 from graphpickle.errors import (
-    ConversionError,
+    Argument,
+    ForeignPayloadError,
     GraphPickleError,
     GraphPickleWarning,
+    InPython,
     MissingNameError,
     PayloadError,
+    Phrase,
     StateDictError,
 )
 
 _MOST_LISTED = 3
 _FLAGS = {
-    r"limits=Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
-    r"""device=["']([\w:]+)["']""": r"--device \1",
-    r"call graphpickle\.register_fake_npu\(\) first, and ": "",
-    r"Pass the model's state_dict=, or fake=True": "Pass the weights that belong to this model",
-    r"\bstate_dict=(?= )": "--weights",
-    r"\bfake=True": "--fake",
-    r"\bmeta=False": "--no-meta",
-    r"\bstrict=False": "--inexact",
-    r"\btrusted= got (.*)\. It takes functions.*": r"--trust got \1. Pass a name that `inspect` lists, or its package.",
-    r"\bdevice=": "--device ",
-    r"\bcompression_level=": "--level ",
-    r"Pass secret= or set": "Set",
-    r"use torch\.export\.load, then save the result with graphpickle": "run `graphpickle convert FILE.pt2 FILE.gpk`",
-    r"Import or install the package that provides what is missing": (
-        "Install what is missing or add its folder to PYTHONPATH, and pass --trust PACKAGE if it registers an operator"
-    ),
+    "compression_level": "--level",
+    "device": "--device",
+    "limits": "--limit",
+    "state_dict": "--weights",
+    "trusted": "--trust",
+}
+_SWITCHES = {
+    Argument("fake", True): "--fake",
+    Argument("meta", False): "--no-meta",
+    Argument("strict", False): "--inexact",
+    Argument("trust", True): "--trust",
 }
 
 
@@ -48,47 +44,65 @@ def about(name: str) -> Iterator[None]:
 
 
 def explain(error: Exception) -> list[str]:
+    if isinstance(error, GraphPickleError):
+        first, *rest = _lines(_message(error))
+        return [f"{vars(error)['file_name']}: {first}" if "file_name" in vars(error) else first, *rest]
+    if isinstance(error, GraphPickleWarning):
+        return _lines(error.args[0])
     if isinstance(error, MemoryError):
         return ["out of memory. Close other programs, or leave the weights out with --fake."]
-    if isinstance(error, OSError) and not isinstance(error, GraphPickleError):
+    if isinstance(error, OSError):
         return [f"{error}. Check the files, and where the output goes."]
-    if not isinstance(error, GraphPickleError | GraphPickleWarning):
-        return [first_line(error), "Set GRAPHPICKLE_DEBUG=1 to see where this came from."]
-    text = re.sub(r"\btrusted=(\[[^\]]*\])", _trust_flags, str(error))
-    text = re.sub(r"\bdevice=\{([^}]*)\}", _device_flags, text)
-    for pattern, flag in _FLAGS.items():
-        text = re.sub(pattern, flag, text)
-    if "file_name" in vars(error):
-        text = f"{vars(error)['file_name']}: {text}"
-    if isinstance(error, StateDictError) and not os.environ.get("GRAPHPICKLE_DEBUG"):
-        problems, _, remedy = text.rpartition(". ")
-        listed = problems.split("; ")
-        text = f"{'; '.join(listed[:_MOST_LISTED])}{'; and more' * (len(listed) > _MOST_LISTED)}. {remedy}"
-    return _condensed(text) if isinstance(error, ConversionError | GraphPickleWarning) else [text]
+    return [first_line(error), "Set GRAPHPICKLE_DEBUG=1 to see where this came from."]
 
 
 def first_line(error: BaseException) -> str:
     """For the errors of other libraries, which can run to pages."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+    line, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {line[:300]}"
 
 
-def _trust_flags(found: re.Match[str]) -> str:
-    try:
-        return " ".join(f"--trust {shlex.quote(name)}" for name in ast.literal_eval(found[1]))
-    except (ValueError, SyntaxError, TypeError):  # the payload's own text, which only looks like the remedy
-        return found[0]
+def _message(error: GraphPickleError) -> str:
+    details, remedy = error.details, _remedy(error)
+    if not details or os.environ.get("GRAPHPICKLE_DEBUG"):
+        return error.message(details, remedy)
+    if len(details) > _MOST_LISTED:
+        details = [*details[:_MOST_LISTED], f"and {len(details) - _MOST_LISTED} more"]
+    if isinstance(error, StateDictError):  # it keeps to one line by itself
+        return error.message(details, remedy)
+    return Phrase(error.message([], ""), " ", Phrase("; ").join(details), ".", "\n" if remedy else "", remedy)
 
 
-def _device_flags(found: re.Match[str]) -> str:
-    pairs = re.findall(r"""["']([\w:]+)["']: ["']([\w:]+)["']""", found[1])
-    return " ".join(f"--device {source}={target}" for source, target in pairs) or found[0]
+def _remedy(error: GraphPickleError) -> str:
+    """Where the command has a better one than the library's."""
+    if isinstance(error, ForeignPayloadError) and error.kind == "pt2":
+        return "If you trust it, run `graphpickle convert FILE.pt2 FILE.gpk`."
+    if isinstance(error, StateDictError) and error.details:
+        return "Pass the weights that belong to this model."
+    if isinstance(error, MissingNameError):
+        return (
+            "Install what is missing or add its folder to PYTHONPATH, and pass --trust PACKAGE "
+            "if it registers an operator, or load with the torch that saved it."
+        )
+    return error.remedy
 
 
-def _condensed(text: str) -> list[str]:
-    """A heading, one problem to a line and a remedy become two lines."""
-    heading, *rest = text.split("\n")
-    if len(rest) < 2 or os.environ.get("GRAPHPICKLE_DEBUG"):
-        return [heading, *rest]
-    *problems, remedy = map(str.strip, rest)
-    more = f"; and {len(problems) - _MOST_LISTED} more" if len(problems) > _MOST_LISTED else ""
-    return [f"{heading} {'; '.join(problems[:_MOST_LISTED])}{more}.", remedy]
+def _lines(text: str) -> list[str]:
+    return (text.worded(_as_flags) if isinstance(text, Phrase) else text).split("\n")
+
+
+def _as_flags(part: Argument | InPython) -> str:
+    if isinstance(part, InPython):
+        return ""
+    if isinstance(part.value, bool) and part in _SWITCHES:
+        return _SWITCHES[part]
+    flag, value = _FLAGS.get(part.name), part.value
+    if flag is None:
+        return str(part)
+    if value is ...:
+        return flag
+    if isinstance(value, dict):
+        values = [f"{key}={'N' if part.name == 'limits' else item}" for key, item in value.items()]
+    else:
+        values = list(map(str, value)) if isinstance(value, list) else [str(value)]
+    return " ".join(f"{flag} {shlex.quote(text)}" for text in values)

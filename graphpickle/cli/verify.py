@@ -3,11 +3,11 @@
 import argparse
 
 from graphpickle.cli import terminal
-from graphpickle.cli.chunks import check_chunks
-from graphpickle.cli.files import open_input, open_payload
+from graphpickle.cli.files import open_input
 from graphpickle.cli.remedies import explain
 from graphpickle.errors import DamagedPayloadError, ForeignPayloadError, GraphPickleError, InvalidPayloadError
 from graphpickle.options import Limits
+from graphpickle.tools.conversion.repacking import verify
 
 _WHOLE, _BAD, _UNCHECKED = 0, 1, 2
 
@@ -18,8 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _verify(name: str, limits: Limits) -> int:
     try:
-        with open_input(name) as file, open_payload(file, limits) as payload, terminal.progress_bar(name) as progress:
-            check_chunks(payload, progress)
+        with open_input(name) as file, terminal.progress_bar(name) as progress:
+            verify(file, limits, progress)
     except GraphPickleError as error:
         terminal.report("error", *explain(error))
         is_bad = isinstance(error, DamagedPayloadError | InvalidPayloadError | ForeignPayloadError)

@@ -16,6 +16,7 @@ import torch
 import graphpickle
 from graphpickle.cli import inspect as inspect_command
 from graphpickle.cli.remedies import explain
+from graphpickle.errors import Argument, Phrase
 from tests.cli import models
 
 
@@ -75,8 +76,17 @@ def test_a_limit_names_its_flag_and_the_flag_works(cli):
 
 
 def test_a_remedy_with_a_map_of_devices_becomes_flags():
-    error = graphpickle.DeviceError('to accept that, pass device={"cuda": "cpu", "cpu": "cpu"}.')
+    error = graphpickle.DeviceError(
+        Phrase("to accept that, pass ", Argument("device", {"cuda": "cpu", "cpu": "cpu"}), ".")
+    )
     assert explain(error) == ["to accept that, pass --device cuda=cpu --device cpu=cpu."]
+
+
+@pytest.mark.parametrize("name", ["lr=0.1,device=cuda.gpk", "fake=True meta=False.gpk", "trusted=['a'].gpk"])
+def test_a_name_that_looks_like_an_argument_is_shown_as_typed(cli, name):
+    assert name in cli("inspect", name).error
+    Path(name).write_text("no payload")
+    assert cli("inspect", name).error.startswith(f"graphpickle: error: {name}: ")
 
 
 def test_an_unforeseen_error_has_no_traceback_unless_asked(cli, monkeypatch):

@@ -9,21 +9,20 @@ import collections
 from graphpickle._format import schema
 from graphpickle._format.budget import BYTE, MICROSECOND, Budget
 from graphpickle._format.schema import COMPOSITE_TAGS, OPERAND_FIELDS, VIEWS, Effort, Row
-from graphpickle._format.tables import DATA, EXTERNAL, Tables
+from graphpickle._format.tables import Tables
 from graphpickle.errors import InvalidPayloadError
 
 _VALUE_BYTES = 64  # text and bytes count as one value for each so many
 _HASHING = 15
 _COMPARING = 3  # with each other key of the same hash
-_MOST_EQUAL_HASHES = 200
+_SMALL_KEY = 16  # values
+_MOST_EQUAL_HASHES = 200  # the decoder refuses more
 _VISITING = _VALUE_BYTES * BYTE
-_PARSING = 150 * MICROSECOND
+_WALKING = {Effort.VISITED: _VISITING, Effort.CALLED: 8 * MICROSECOND, Effort.PARSED: 100 * MICROSECOND}
 _COPYING = 150
-_NEW_ARGUMENT = MICROSECOND
+_CHECKING = MICROSECOND
 _INLINED_NODE = 30 * MICROSECOND
 _USUAL_PUBLIC_FORM = 64  # nodes
-_USUAL_TENSORS = 4  # in the metadata of a node
-TENSOR = 6 * MICROSECOND
 
 _EFFORTS = {
     tag: efforts for tag, fields in OPERAND_FIELDS.items() if (efforts := [e for f in fields for e in f.efforts()])
@@ -46,16 +45,22 @@ def pay_for_values(tables: Tables, budget: Budget) -> list[int]:
                 continue
             size = sum([sizes[operand] for operand in operands if type(operand) is int and operand >= 0])
             values += size
-            if effort is not Effort.HASHED:
-                size += sum([1 + len(operand) // _VALUE_BYTES for operand in operands if type(operand) is str])
-                cost += size * (_PARSING if effort is Effort.PARSED else _VISITING)
-            elif size > 16 * len(operands):  # only large keys are slow to compare
-                cost += size * (_HASHING + _COMPARING * min(len(operands), _MOST_EQUAL_HASHES))
-            else:
-                cost += size * _HASHING
+            cost += _cost_of_walking(effort, operands, size)
     budget.limits.enforce("max_values", values)
     budget.spend(cost)
     return sizes
+
+
+def _cost_of_walking(effort: Effort, operands: Row, size: int) -> int:
+    """`size` is that of the rows among the operands."""
+    if effort is Effort.HASHED:
+        has_large_keys = size > _SMALL_KEY * len(operands)
+        return size * (_HASHING + (_COMPARING * min(len(operands), _MOST_EQUAL_HASHES) if has_large_keys else 0))
+    texts = [operand for operand in operands if type(operand) is str]
+    size += len(texts) + sum(map(len, texts)) // _VALUE_BYTES
+    if effort is Effort.COMPARED:
+        return size * (_VISITING + _COPYING * len(operands))
+    return size * _WALKING[effort]
 
 
 def _measure(tables: Tables, budget: Budget) -> tuple[list[int], list[Row]]:
@@ -116,8 +121,20 @@ def pay_for_nodes(tables: Tables, sizes: list[int], budget: Budget) -> None:
             inlined += max(0, len(tables.graphs[forms[call]].names) - _USUAL_PUBLIC_FORM)
     budget.limits.enforce("max_values", values)
     distinct = {operand for call in tables.calls for operand in (call.args, call.kwargs)}
-    budget.spend(values * _COPYING + sum(map(sizes.__getitem__, distinct)) * _NEW_ARGUMENT + inlined * _INLINED_NODE)
+    checked = sum(map(sizes.__getitem__, distinct)) + _checked_for_each_graph(tables, sizes)
+    paths = sum([len(call.target) for call in tables.calls if type(call.target) is str])
+    budget.spend((values + paths // 2) * _COPYING + checked * _CHECKING + inlined * _INLINED_NODE)
     _pay_for_shared_graphs(tables, budget)
+
+
+def _checked_for_each_graph(tables: Tables, sizes: list[int]) -> int:
+    """A code generator, with the defaults and outputs that it will print."""
+    ends = [sizes[call.args] if call.op in ("placeholder", "output") else 0 for call in tables.calls]
+    return sum(
+        sizes[graph.codegen] + sum(map(ends.__getitem__, graph.calls))
+        for graph in tables.graphs
+        if graph.codegen is not None
+    )
 
 
 def _pay_for_shared_graphs(tables: Tables, budget: Budget) -> None:
@@ -149,13 +166,4 @@ def pay_for_metadata(tables: Tables, sizes: list[int], budget: Budget) -> None:
                 copied += widths[operand] if key in schema.STACK_KEYS else 0
                 printed += sizes[operand] if key == "desc" else 0
     budget.limits.enforce("max_values", copied // 4 + printed)
-    tensors = len(tables.tensor_layouts) - tables.structure_lengths["tensor_layouts"]
-    unusual = max(0, tensors - _USUAL_TENSORS * sum(len(graph.names) for graph in tables.graphs))
-    budget.spend(copied * _COPYING + printed * _VISITING + unusual * TENSOR)
-
-
-def limit_tensors(tables: Tables, budget: Budget) -> None:
-    # A tensor takes about as much memory as ten plain values.
-    budget.limits.enforce("max_values", 10 * len(tables.tensor_layouts))
-    real = [kind.nbytes if kind.source in (DATA, EXTERNAL) else 0 for kind in tables.storage_kinds]
-    budget.limits.enforce("max_tensor_bytes", sum(map(real.__getitem__, tables.storages)))
+    budget.spend(copied * _COPYING + printed * _VISITING)

@@ -5,23 +5,25 @@ import collections
 from graphpickle._format.budget import Budget
 from graphpickle._format.schema import GraphValue
 from graphpickle._format.tables import NodeMetadata, Tables
-from graphpickle._format.validate import cost
+from graphpickle._format.validate import cost, tensor_cost
 from graphpickle._format.validate.graphs import GraphValidator
 from graphpickle._format.validate.reach import drop_unreached
-from graphpickle._format.validate.symbols import validate_symbols
-from graphpickle._format.validate.tensors import validate_tensors
+from graphpickle._format.validate.symbols import ExpressionSize, validate_symbols
+from graphpickle._format.validate.tensors import validate_tensor_rows, validate_views
 from graphpickle._format.validate.values import require_indices, require_operand, validate_values
 from graphpickle.errors import InvalidPayloadError
 
 
 def validate(tables: Tables, budget: Budget) -> None:
     """Each check relies on those before it, and work is paid for before a check does it."""
-    pay_for_symbols(tables, budget)
-    validate_tensors(tables)
-    cost.limit_tensors(tables, budget)
+    expressions = _pay_for_symbols(tables, budget)
+    validate_tensor_rows(tables)
+    tensor_cost.pay_for_tensors(tables, expressions, budget)
+    validate_views(tables)
     sizes = cost.pay_for_values(tables, budget)
     validate_values(tables)
     _validate_references_of_graphs(tables)
+    tensor_cost.pay_for_reading_data(tables, budget)
     cost.pay_for_nodes(tables, sizes, budget)
     validator = GraphValidator(tables)
     for operand, entry in tables.each(GraphValue):
@@ -33,15 +35,18 @@ def validate(tables: Tables, budget: Budget) -> None:
 
 def pay_for_building(tables: Tables, budget: Budget) -> None:
     """What validate() spends, for tables that are known to be sound."""
-    pay_for_symbols(tables, budget)
-    cost.limit_tensors(tables, budget)
+    tensor_cost.pay_for_tensors(tables, _pay_for_symbols(tables, budget), budget)
     sizes = cost.pay_for_values(tables, budget)
+    tensor_cost.pay_for_reading_data(tables, budget)
     cost.pay_for_nodes(tables, sizes, budget)
     cost.pay_for_metadata(tables, sizes, budget)
 
 
-def pay_for_symbols(tables: Tables, budget: Budget) -> None:
-    validate_symbols(tables, budget.limits)
+def _pay_for_symbols(tables: Tables, budget: Budget) -> list[ExpressionSize]:
+    tensor_cost.pay_for_checking(tables, budget)
+    sizes = validate_symbols(tables, budget.limits)
+    tensor_cost.pay_for_expressions(tables, sizes, budget)
+    return sizes
 
 
 def _validate_references_of_graphs(tables: Tables) -> None:
@@ -52,6 +57,7 @@ def _validate_references_of_graphs(tables: Tables) -> None:
     if len(used) != len(tables.calls):
         raise InvalidPayloadError("a call belongs to no node")
     operands = [operand for call in tables.calls for operand in (call.args, call.kwargs, call.public_form or 0)]
+    operands += [graph.codegen for graph in tables.graphs if graph.codegen is not None]
     require_indices(operands, tables.structure_lengths["values"], "a node's arguments")
 
 

@@ -19,7 +19,7 @@ from graphpickle._format.schema import (
     tags_of,
 )
 from graphpickle._format.tables import FAKE, META, Tables
-from graphpickle._format.validate.cost import TENSOR
+from graphpickle._format.validate.tensor_cost import TENSOR
 from graphpickle.errors import InvalidPayloadError
 
 _NOTHING = ("const", None)

@@ -48,7 +48,7 @@ _POWERS = ("Pow", "PowByNatural", "FloatPow", "LShift", "RShift", "RoundDecimal"
 _MAX_NUMBER = 1 << 64
 
 
-class _Cost(NamedTuple):
+class ExpressionSize(NamedTuple):
     size: int  # nodes of the tree, with shared parts counted each time
     terms: int  # after multiplying out, which ShapeEnv does
     degree: int
@@ -56,8 +56,8 @@ class _Cost(NamedTuple):
     symbolic: bool
 
 
-def validate_symbols(tables: Tables, limits: Limits) -> None:
-    costs: list[_Cost] = []
+def validate_symbols(tables: Tables, limits: Limits) -> list[ExpressionSize]:
+    costs: list[ExpressionSize] = []
     for entry in tables.expressions:
         costs.append(_cost(entry, costs, tables, limits))
     names = [entry[1] for entry in tables.expressions if entry[0] == "symbol"]
@@ -80,6 +80,7 @@ def validate_symbols(tables: Tables, limits: Limits) -> None:
     _validate_replacements(tables)
     if not all(type(name) is str and type(value) is bool for name, value in tables.settings):
         raise InvalidPayloadError("a setting of the fake mode is malformed")
+    return costs
 
 
 def _require_expressions(indices: tuple[int, ...], end: int) -> None:
@@ -88,12 +89,12 @@ def _require_expressions(indices: tuple[int, ...], end: int) -> None:
     require_indices(indices, end, "an expression")
 
 
-def _cost(entry: Row, costs: list[_Cost], tables: Tables, limits: Limits) -> _Cost:
+def _cost(entry: Row, costs: list[ExpressionSize], tables: Tables, limits: Limits) -> ExpressionSize:
     tag, *fields = entry
     if tag not in SYMPY_FUNCTIONS and tag not in TORCH_FUNCTIONS:
         if not _is_leaf(entry):
             raise InvalidPayloadError(f"{tag!r} is no kind of symbolic expression, or is malformed")
-        return _Cost(1, 1, 1, 1, tag == "symbol")
+        return ExpressionSize(1, 1, 1, 1, tag == "symbol")
     _require_expressions(tuple(fields), len(costs))
     parts = [costs[field] for field in fields]
     terms, degree = 1, max((part.degree for part in parts), default=1)
@@ -103,6 +104,8 @@ def _cost(entry: Row, costs: list[_Cost], tables: Tables, limits: Limits) -> _Co
         terms = math.prod(part.terms for part in parts[:64]) * max((part.terms for part in parts[64:]), default=1)
         degree = sum(part.degree for part in parts)
     elif tag in _POWERS:
+        if len(parts) != 2:
+            raise InvalidPayloadError("a power has not two operands")
         exponent = _exponent(tables.expressions[fields[1]], parts[1])
         limits.enforce("max_exponent", exponent)
         if tag == "Pow" and tables.expressions[fields[1]][0] not in ("integer", "symbol"):
@@ -114,14 +117,14 @@ def _cost(entry: Row, costs: list[_Cost], tables: Tables, limits: Limits) -> _Co
     limits.enforce("max_exponent", degree)
     limits.enforce("max_expression_size", max(size, min(terms, _MAX_NUMBER)))
     limits.enforce("max_depth", depth)
-    return _Cost(size, terms, degree, depth, any(part.symbolic for part in parts))
+    return ExpressionSize(size, terms, degree, depth, any(part.symbolic for part in parts))
 
 
-def _exponent(entry: Row, cost: _Cost) -> int:
+def _exponent(entry: Row, cost: ExpressionSize) -> int:
     if entry[0] in ("integer", "rational"):
         return abs(int(entry[1], 16))
     if entry[0] == "float":
-        return math.ceil(min(abs(entry[1]), _MAX_NUMBER))
+        return math.ceil(min(_MAX_NUMBER, abs(entry[1])))  # in this order, nan counts as the greatest
     return 1 if cost.symbolic else _MAX_NUMBER  # sympy would work out a constant one, however large
 
 

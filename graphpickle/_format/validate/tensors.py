@@ -20,7 +20,7 @@ _MAX_RANK = 1024
 _MAX_EXTENT = (1 << 63) - 1
 
 
-def validate_tensors(tables: Tables) -> None:
+def validate_tensor_rows(tables: Tables) -> None:
     for layout in tables.layouts:
         _validate_layout(layout, tables)
     for kind in tables.storage_kinds:
@@ -32,12 +32,14 @@ def validate_tensors(tables: Tables) -> None:
         raise InvalidPayloadError("the tensor columns differ in length")
     if len(set(tables.tensor_storages)) != len(tables.storages):
         raise InvalidPayloadError("a storage belongs to no tensor")
+    if any(tables.tensor_bases):
+        _validate_bases(tables)
 
+
+def validate_views(tables: Tables) -> None:
     kinds = map(tables.storages.__getitem__, tables.tensor_storages)
     for layout_index, kind_index in set(zip(tables.tensor_layouts, kinds, strict=True)):
         validate_view(tables.layouts[layout_index], tables.storage_kinds[kind_index])
-    if any(tables.tensor_bases):
-        _validate_bases(tables)
 
 
 def elements_reached(shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> int:

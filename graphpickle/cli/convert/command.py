@@ -5,18 +5,17 @@ import warnings
 
 from graphpickle.cli import terminal
 from graphpickle.cli.arguments import FILE_FORMATS, device_targets
-from graphpickle.cli.chunks import recompress
 from graphpickle.cli.files import (
     ending,
     is_same_file,
     open_input,
     open_output,
-    open_payload,
     output_format,
     require_other_file,
 )
-from graphpickle.errors import ConversionError, MetadataWarning, UsageError
+from graphpickle.errors import ConversionError, MetadataWarning, Phrase, UsageError
 from graphpickle.options import Options
+from graphpickle.tools.conversion.repacking import recompress
 
 # By the attribute of each flag that only some outputs take: its name, and those formats.
 _FLAGS = {
@@ -47,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             convert(arguments, source, target, options)
         except MetadataWarning as warning:
-            raise ConversionError(f"the file was not replaced, since {warning} Or write to another file.") from None
+            problem = Phrase("the file was not replaced, since ", warning.args[0], " Or write to another file.")
+            raise ConversionError(problem) from None
     return 0
 
 
@@ -78,8 +78,7 @@ def _check(arguments: argparse.Namespace, source: str, target: str) -> None:
 def _recompress(arguments: argparse.Namespace, options: Options) -> None:
     with (
         open_input(arguments.input) as file,
-        open_payload(file, arguments.limits) as payload,
         open_output(arguments.output) as out,
         terminal.progress_bar(f"writing {arguments.output}") as progress,
     ):
-        recompress(payload, out, options, arguments.limits, progress)
+        recompress(file, out, options, arguments.limits, progress)

@@ -4,14 +4,11 @@ import argparse
 import dataclasses
 import io
 import warnings
-from typing import Any
 
-from graphpickle._format.tables import FAKE, META
 from graphpickle.cli import terminal
-from graphpickle.cli.convert import pt2 as convert_pt2
-from graphpickle.cli.convert import safetensors as convert_safetensors
+from graphpickle.cli.convert import pt2, safetensors
 from graphpickle.cli.files import open_output, require_other_file
-from graphpickle.cli.loading import PayloadFile, is_fake, payload_file, sole_graph
+from graphpickle.cli.loading import PayloadFile, payload_file, sole_graph
 from graphpickle.errors import ConversionError, GraphPickleWarning
 from graphpickle.options import Options
 from graphpickle.pickler import dump, dumps, loads
@@ -31,23 +28,23 @@ def convert(arguments: argparse.Namespace, source: str, target: str, options: Op
         with open_output(arguments.output) as out, terminal.progress_bar(f"writing {arguments.output}") as progress:
             dump(root, out, dataclasses.replace(options, tensors=tensors or "real"), progress=progress)
     elif target == "pt2":
-        convert_pt2.write(root, arguments.output)
+        pt2.write(root, arguments.output)
     elif target == "safetensors":
-        convert_safetensors.write(root, arguments.output)
+        safetensors.write(root, arguments.output)
     else:
         text = to_flexflow(sole_graph(root), strict=not arguments.inexact)
         with open_output(arguments.output) as out:
             out.write(text.encode())
 
 
-def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str, tensors: str | None) -> Any:
+def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str, tensors: str | None) -> object:
     meta = target != "safetensors"
     if target == "ff":
         return file.load_for_text(meta=True, fake=tensors == "fake" or file.lacks_weights)
     if tensors == "fake":
         return file.load(fake=True)
     needs_weights = target != "gpk" or tensors == "real" or arguments.weights is not None
-    if needs_weights and is_fake(file.tables):
+    if needs_weights and file.weights.are_fake():
         raise _without_data(file.name)
     if arguments.weights is None:
         if needs_weights and file.lacks_weights:
@@ -66,8 +63,8 @@ def _without_data(name: str) -> ConversionError:
     )
 
 
-def _read_foreign(arguments: argparse.Namespace, source: str) -> Any:
-    root = convert_pt2.read(arguments.input) if source == "pt2" else convert_safetensors.read(arguments.input)
+def _read_foreign(arguments: argparse.Namespace, source: str) -> object:
+    root = pt2.read(arguments.input) if source == "pt2" else safetensors.read(arguments.input)
     if arguments.weights is not None:
         return _with_weights(root, arguments)
     if arguments.device is None:
@@ -76,7 +73,7 @@ def _read_foreign(arguments: argparse.Namespace, source: str) -> Any:
     return loads(data, device=arguments.device, trusted=arguments.trust, limits=arguments.limits)
 
 
-def _with_weights(root: Any, arguments: argparse.Namespace) -> Any:
+def _with_weights(root: object, arguments: argparse.Namespace) -> object:
     """Through a payload without weights, whose load checks names, shapes and dtypes, and keeps what is tied."""
     file = PayloadFile(arguments.input, io.BytesIO(dumps(root, Options(tensors="external"))), arguments)
     if not file.lacks_weights:
@@ -84,14 +81,12 @@ def _with_weights(root: Any, arguments: argparse.Namespace) -> Any:
     return _load_with(file, arguments.weights, meta=True)
 
 
-def _load_with(file: PayloadFile, name: str, *, meta: bool) -> Any:
-    tables = file.tables
-    tensors = [~operand for _, operand in tables.externals or () if isinstance(operand, int) and operand < 0]
-    if any(tables.storage_kinds[tables.storages[tables.tensor_storages[t]]].source in (FAKE, META) for t in tensors):
+def _load_with(file: PayloadFile, name: str, *, meta: bool) -> object:
+    if not file.weights.can_take_data():
         raise _without_data(file.name)
-    state = convert_safetensors.read(name)
+    state = safetensors.read(name)
     root = file.load(meta=meta, state_dict=state)
-    if unused := sorted(state.keys() - {key for key, _ in tables.externals or ()}):
+    if unused := sorted(state.keys() - file.weights.left_out):
         message = f"the model has no place for {len(unused)} of the tensors in {name}, such as {unused[0]!r}."
         warnings.warn(message, GraphPickleWarning, stacklevel=1)
     return root

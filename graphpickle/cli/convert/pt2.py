@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from graphpickle._torch.tensors import is_fake
 from graphpickle.cli import terminal
-from graphpickle.cli.convert.torch_private import export_again, recorded_inputs
 from graphpickle.cli.files import open_input, open_output
 from graphpickle.cli.loading import sole_graph
 from graphpickle.cli.remedies import first_line
 from graphpickle.errors import ConversionError, GraphPickleWarning
+from graphpickle.tools.conversion.torch_private import export_again, recorded_inputs
+from graphpickle.tools.conversion.weights import is_fake_tensor
 
 _MARKERS = ("archive_format", "serialized_exported_program.json")
 _EXTRA = re.compile(r"[^/]*/extra/.")
@@ -48,11 +48,11 @@ def read(name: str) -> ExportedProgram:
     return program
 
 
-def write(root: Any, name: str) -> None:
+def write(root: object, name: str) -> None:
     graph = sole_graph(root)
     program = graph if isinstance(graph, ExportedProgram) else _exported(graph, root)
     for key, value in {**program.state_dict, **program.constants}.items():
-        if isinstance(value, torch.Tensor) and is_fake(value):
+        if is_fake_tensor(value):
             raise ConversionError(
                 f"a .pt2 needs real weights, and {key!r} is fake", remedy="Start from a payload that has them."
             )
@@ -89,6 +89,6 @@ def _torch_errors(what: str, remedy: str) -> Iterator[None]:
         with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
             yield
     except Exception as error:
-        raise ConversionError(f"{what} ({first_line(error)}). {remedy}") from error
+        raise ConversionError(f"{what} ({first_line(error)})", remedy=remedy) from error
     finally:
         logging.disable(previous)

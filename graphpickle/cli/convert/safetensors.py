@@ -4,16 +4,14 @@ import shutil
 import tempfile
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 
-from graphpickle._codec.tensors.externals import state_of
 from graphpickle._format.files import clean_path
-from graphpickle._torch.tensors import classify, is_fake
 from graphpickle.cli.files import open_input, open_output
 from graphpickle.cli.remedies import first_line
 from graphpickle.errors import ConversionError
+from graphpickle.tools.conversion.weights import is_plain_with_data, state_dict_in
 
 
 def read(name: str) -> dict[str, torch.Tensor]:
@@ -27,10 +25,9 @@ def read(name: str) -> dict[str, torch.Tensor]:
             ) from error
 
 
-def write(root: Any, name: str) -> None:
+def write(root: object, name: str) -> None:
     library = _library()
-    is_state = isinstance(root, dict) and all(isinstance(value, torch.Tensor) for value in root.values())
-    state = root if is_state else state_of(root)
+    state = state_dict_in(root)
     if not state:
         raise ConversionError(
             "the payload has no state_dict, so there are no weights to write",
@@ -56,10 +53,9 @@ def _folder(name: str) -> Path | None:
     return None if name == "-" or (path.exists() and not path.is_file()) else path.parent
 
 
-def _own_memory(key: Any, value: Any, used: set[int]) -> torch.Tensor:
+def _own_memory(key: object, value: object, used: set[int]) -> torch.Tensor:
     """safetensors cannot share memory, so tied weights are written under each key. A load ties them again."""
-    is_plain = isinstance(key, str) and isinstance(value, torch.Tensor) and classify(value) == "dense"
-    if not is_plain or is_fake(value) or value.is_meta:
+    if not (isinstance(key, str) and isinstance(value, torch.Tensor) and is_plain_with_data(value)):
         raise ConversionError(
             f"safetensors holds only ordinary tensors with data, and {key!r} is not one",
             remedy="Keep it in a .gpk file.",

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import re
 
-from graphpickle._format.tables import Operand
+from graphpickle._format import schema
+from graphpickle._format.schema import Operand
 from graphpickle.tools.summary.graphs import INPUT, SavedGraph
-from graphpickle.tools.summary.types import MAPPING_TAGS, class_name
+from graphpickle.tools.summary.types import class_name
 
 _READS_SIZE = re.compile(r"torch\.(ops\.aten\.sym_\w+\.\w+|Tensor\.(size|dim|numel|stride))")
 _SIZE_ATTRIBUTES = ("shape", "ndim", "dtype", "device")
@@ -81,9 +82,9 @@ def nest(graph: SavedGraph, positions: list[int]) -> Scope:
 def _frames(graph: SavedGraph, stack: Operand) -> list[tuple[Operand, str, str]]:
     """The key, path and class of each module. The key tells the calls of one module apart."""
     tables = graph.tables
-    flat = tables.items(stack) if tables.tag(stack) in MAPPING_TAGS else ()
+    mapping = tables.view_as(stack, schema.Mapping)
     frames = []
-    for key, frame in zip(flat[::2], flat[1::2], strict=True):
+    for key, frame in mapping.pairs.items() if mapping else ():
         match tables.items(frame) if tables.tag(frame) == "tuple" else ():
             case (str(source), kind) if (path := _module_path(source)) and not path.startswith("_empty_nn_module"):
                 frames.append((key, path, class_name(tables, kind).rpartition(".")[2]))

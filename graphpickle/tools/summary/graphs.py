@@ -3,15 +3,27 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import BinaryIO
 
-from graphpickle._format.tables import PARAMETER, Call, Operand, Tables
-from graphpickle.tools.summary.types import MAPPING_TAGS, SEQUENCE_TAGS, Type, Types, class_name
+from graphpickle._format import schema
+from graphpickle._format.payload import read_payload
+from graphpickle._format.schema import Operand
+from graphpickle._format.sources import file_source
+from graphpickle._format.tables import PARAMETER, Call, Tables
+from graphpickle.options import Limits
+from graphpickle.tools.summary.types import Type, Types, class_name, shortened
 
 INPUT = "input"
 
 _EXAMPLE_KEYS = ("val", "example_value", "tensor_meta")
 _ROLES = {"PARAMETER": "parameter", "BUFFER": "buffer", "CONSTANT_TENSOR": "constant", "CUSTOM_OBJ": "constant"}
-_MEMBER_TABLES = ("_modules", "_parameters", "_buffers")
+_LONGEST_PATH = 2000
+
+
+def saved_graphs(file: BinaryIO, limits: Limits) -> dict[str, "SavedGraph"]:
+    """By path."""
+    with file_source(file) as source:
+        return {graph.path: graph for graph in Contents(read_payload(source, limits, meta=True).tables).graphs()}
 
 
 class Contents:
@@ -20,29 +32,32 @@ class Contents:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.types = Types(tables)
-        states = (entry for entry in tables.structure_values() if entry[0] in ("module_state", "state"))
-        self._states = {entry[1]: entry[2:] for entry in states}
+        self._module_states = {state.subject: state for _, state in tables.each(schema.ModuleState)}
+        self._states = {state.subject: state.state for _, state in tables.each(schema.State)}
         self._members: dict[Operand, dict[str, Operand]] = {}
 
     def graphs(self) -> list["SavedGraph"]:
         """Each graph once, parents before their subgraphs. Public forms are no part of the saved object."""
-        tables, seen = self.tables, set()
+        tables = self.tables
+        seen: set[Operand] = set()
         found: list[SavedGraph] = []
-        waiting: list[tuple[str, Operand, Operand]] = [("root", tables.root, None)]
+        # The path is that of the holder, and a step from there. The signature is that of a program's module.
+        waiting: list[tuple[str, str, Operand, Operand]] = [("root", "", tables.root, None)]
         while waiting and len(found) < len(tables.graphs):
-            path, operand, signature = waiting.pop()
+            path, step, operand, signature = waiting.pop()
             if not isinstance(operand, int) or operand < 0 or operand in seen:
                 continue
             seen.add(operand)
-            tag = tables.tag(operand)
-            graph = self._states[operand][0] if tag == "graph_module" else operand
-            if tables.tag(graph) == "graph" and (graph == operand or graph not in seen):
-                seen.add(graph)
-                found.append(SavedGraph(self, path, tables.items(graph)[0], operand, signature))
-            if tag == "program":
-                waiting.append((path, tables.items(operand)[0], tables.items(operand)[1]))
+            path = shortened(path + step, _LONGEST_PATH)
+            state = self._module_states.get(operand)
+            held = operand if state is None else state.graph
+            if (graph := tables.view_as(held, schema.GraphValue)) and (held == operand or held not in seen):
+                seen.add(held)
+                found.append(SavedGraph(self, path, graph.graph, operand, signature))
+            if program := tables.view_as(operand, schema.Program):
+                waiting.append((path, "", program.graph_module, program.signature))
             else:
-                waiting += reversed([(path + step, part, None) for step, part in self._parts(operand)])
+                waiting += reversed([(path, step, part, None) for step, part in self._parts(operand)])
         return found
 
     def members(self, operand: Operand) -> dict[str, Operand]:
@@ -58,35 +73,25 @@ class Contents:
 
     def _read_members(self, operand: Operand) -> dict[str, Operand]:
         tables = self.tables
-        if tables.tag(operand) == "record":
-            return _named(tables.items(operand)[1:])
-        if operand not in self._states:
+        if record := tables.view_as(operand, schema.Record):
+            return {name: value for name, value in record.pairs.items() if isinstance(name, str)}
+        if not isinstance(operand, int):
             return {}
-        if tables.tag(operand) == "new":
-            return self._mapping(self._states[operand][0])
-        _, attributes, *flat = self._states[operand]
-        members = self._mapping(attributes)
-        for name, table in zip(flat[::2], flat[1::2], strict=True):
-            if name in _MEMBER_TABLES:
-                members.update(self._mapping(table))
+        if operand not in self._module_states:
+            return tables.named(self._states.get(operand))
+        state = self._module_states[operand]
+        members = tables.named(state.attributes)
+        for table in schema.MEMBER_TABLES:
+            members.update(tables.members(state, table))
         return members
 
-    def _mapping(self, operand: Operand) -> dict[str, Operand]:
-        return _named(self.tables.items(operand)) if self.tables.tag(operand) in MAPPING_TAGS else {}
-
     def _parts(self, operand: int) -> list[tuple[str, Operand]]:
-        tag, items = self.tables.tag(operand), self.tables.items(operand)
-        if tag in ("named_tuple", "deque", "tree", "default_dict"):
-            items = items[1:]
-        if tag in SEQUENCE_TAGS or tag in ("named_tuple", "deque", "tree", "set", "frozenset"):
-            return [(f"[{index}]", item) for index, item in enumerate(items)]
-        if tag in MAPPING_TAGS or tag == "default_dict":
-            return [(f"[{self.types.of(key).text}]", item) for key, item in zip(items[::2], items[1::2], strict=True)]
-        return [(f".{name}", member) for name, member in self.members(operand).items()]
-
-
-def _named(flat: tuple[Operand, ...]) -> dict[str, Operand]:
-    return {name: value for name, value in zip(flat[::2], flat[1::2], strict=True) if isinstance(name, str)}
+        match view := self.tables.view(operand):
+            case schema.Sequence() | schema.NamedTupleValue() | schema.Deque() | schema.Tree() | schema.AnySet():
+                return [(f"[{index}]", item) for index, item in enumerate(view.items)]
+            case schema.Mapping() | schema.DefaultDict():
+                return [(f"[{self.types.of(key).text}]", item) for key, item in view.pairs.items()]
+        return [(f".{shortened(name)}", member) for name, member in self.members(operand).items()]
 
 
 class SavedGraph:
@@ -142,12 +147,11 @@ class SavedGraph:
         """The stable name of what is called; for a child module, that of its class."""
         tables = self.tables
         if call.op == "call_function":
-            is_operator = tables.tag(call.target) == "operator"
-            return f"torch.ops.{tables.items(call.target)[0]}" if is_operator else class_name(tables, call.target)
+            operator = tables.view_as(call.target, schema.Operator)
+            return f"torch.ops.{operator.name}" if operator else class_name(tables, call.target)
         if call.op == "call_module":
-            child = self.contents.attribute(self.owner, str(call.target))
-            is_module = tables.tag(child) in ("module", "graph_module")
-            return class_name(tables, tables.items(child)[0]) if is_module else f"self.{call.target}"
+            child = tables.view_as(self.contents.attribute(self.owner, str(call.target)), schema.Shell)
+            return class_name(tables, child.cls) if child else f"self.{call.target}"
         return f"torch.Tensor.{call.target}" if call.op == "call_method" else None
 
     def role(self, position: int) -> str:
@@ -157,7 +161,7 @@ class SavedGraph:
             return self._roles_by_name.get(name, INPUT)
         example = self.example(position)
         if isinstance(example, int) and example < 0:
-            is_parameter = self.tables.layouts[self.tables.tensor_layouts[~example]].flags & PARAMETER
+            is_parameter = self.tables.tensor_layout(example).flags & PARAMETER
             if is_parameter or (position not in self.meta("example_value") and self._is_lifted(position, "p_")):
                 return "parameter"
             if (position in self.meta("example_value") and "_buffers_" in name) or self._is_lifted(position, "b_"):
@@ -173,20 +177,26 @@ class SavedGraph:
     def _roles_by_name(self) -> dict[Operand, str]:
         contents, tables = self.contents, self.tables
         roles = {}
-        for spec in tables.items(contents.attribute(self._signature, "input_specs")):
-            kind = tables.items(contents.attribute(spec, "kind"))[-1]
-            roles[contents.attribute(spec, "arg.name")] = _ROLES.get(kind, INPUT)
+        specs = tables.view_as(contents.attribute(self._signature, "input_specs"), schema.Sequence)
+        for spec in specs.items if specs else ():
+            if kind := tables.view_as(contents.attribute(spec, "kind"), schema.EnumMember):
+                roles[contents.attribute(spec, "arg.name")] = _ROLES.get(str(kind.key), INPUT)
         return roles
 
     def results(self) -> Iterator[int | Type]:
         """The leaves of what the graph returns: a node's position, or the type of a constant."""
         tables = self.tables
         for position in self.positions("output"):
-            inputs, waiting = self.inputs(position), [self.call(position).args]
+            inputs = self.inputs(position)
+            waiting: list[Operand] = [self.call(position).args]
             while waiting:
                 operand = waiting.pop()
-                tag, items = tables.tag(operand), tables.items(operand)
-                if tag in SEQUENCE_TAGS or tag in MAPPING_TAGS or tag == "named_tuple":
-                    waiting += reversed(items[1::2] if tag in MAPPING_TAGS else items[tag == "named_tuple" :])
-                else:
-                    yield inputs[items[0]] if tag == "input" else self.contents.types.of(operand)
+                match view := tables.view(operand):
+                    case schema.Sequence() | schema.NamedTupleValue():
+                        waiting += reversed(view.items)
+                    case schema.Mapping():
+                        waiting += reversed(view.pairs.values())
+                    case schema.Input():
+                        yield inputs[view.slot]
+                    case _:
+                        yield self.contents.types.of(operand)

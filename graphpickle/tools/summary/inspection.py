@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 from graphpickle._collector import without_collector
+from graphpickle._format import schema
 from graphpickle._format.container import Container
 from graphpickle._format.dtypes import ITEM_SIZES
 from graphpickle._format.payload import Payload, read_payload
@@ -140,7 +141,7 @@ def _is_private(name: str) -> bool:
 
 
 def _custom_operators(tables: Tables) -> tuple[str, ...]:
-    names = {entry[1] for entry in tables.structure_values() if entry[0] == "operator"}
+    names = {operator.name for _, operator in tables.each(schema.Operator)}
     return tuple(sorted(f"torch.ops.{name}" for name in names if name.partition(".")[0] not in _TORCH_NAMESPACES))
 
 
@@ -168,14 +169,15 @@ def _weights(contents: Contents) -> tuple[Weights, ...]:
     views = collections.Counter(tables.tensor_storages[: tables.structure_lengths["tensor_storages"]])
     quantized: dict[int, str] = {}  # their storages are saved as bytes
     totals: dict[tuple[str, str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
-    for operand, entry in enumerate(tables.structure_values()):
-        if entry[0] == "quantized" and tables.tag(entry[6]) == "tensor":
-            quantized[tables.tensor_storages[~entry[6]]] = str(contents.types.of(operand).dtype)
-        elif entry[0] == "external":
-            _, dtype, shape, device = contents.types.of(operand)
+    for operand, view in tables.each(schema.BuiltTensor):
+        _, dtype, shape, device = contents.types.of(operand)
+        if isinstance(view, schema.Quantized):
+            quantized[tables.tensor_storages[~view.storage]] = str(dtype)
+        elif isinstance(view, schema.External):
             total = totals[str(dtype), str(device), EXTERNAL]
             total[0] += 1
-            total[1] += math.prod(map(int, shape or ())) * ITEM_SIZES[str(dtype)]
+            elements = math.prod(size if isinstance(size, int) else 0 for size in shape or ())
+            total[1] += elements * ITEM_SIZES.get(str(dtype), 0)
     for storage, index in enumerate(storages):
         source, device, nbytes, dtype = tables.storage_kinds[index]
         total = totals[quantized.get(storage, dtype), device, "stored" if source == DATA else source]
@@ -192,7 +194,7 @@ def _frames(container: Container, tables: Tables) -> tuple[Frame, ...]:
     )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, tuple):
         return list(map(_plain, value))
     if isinstance(value, dict) or dataclasses.is_dataclass(value):

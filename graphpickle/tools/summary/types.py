@@ -2,19 +2,16 @@
 
 from typing import NamedTuple
 
-from graphpickle._format.tables import Extent, Operand, Tables
-
-SEQUENCE_TAGS = frozenset(("tuple", "list", "fixed_list", "size"))
-MAPPING_TAGS = frozenset(("dict", "ordered_dict", "fixed_dict"))
+from graphpickle._format import schema
+from graphpickle._format.schema import Operand
+from graphpickle._format.tables import Extent, Tables
 
 Shape = tuple[int | str, ...]
 
 _MOST_ITEMS = 8
 _MOST_LEVELS = 3
+_GREATEST_RANK = 64
 _MOST_CHARACTERS = 200
-# For tensors that are not one strided view: the operand of their entry that has their dtype and device.
-_PLAIN_PART = {"cast": 2, "mkldnn": 1, "batched": 0, "sparse": -1}
-_OTHER_TENSORS = frozenset(("wrapper", "jagged", "nested", "uninitialized"))
 _INFIX = {
     "Add": " + ", "Mul": "*", "Pow": "**", "PowByNatural": "**", "FloatPow": "**", "FloorDiv": "//", "CleanDiv": "//",
     "Mod": "%", "PythonMod": "%", "IntTrueDiv": "/", "FloatTrueDiv": "/", "Equality": " == ", "Unequality": " != ",
@@ -37,8 +34,8 @@ def shortened(text: str, length: int = _MOST_CHARACTERS) -> str:
 
 def class_name(tables: Tables, operand: Operand) -> str:
     """The dotted name of a class or function. Metadata often holds it as a string already."""
-    if tables.tag(operand) in ("name", "description"):
-        return ".".join(tables.items(operand))
+    if named := tables.view_as(operand, schema.Named):
+        return named.dotted
     return operand if isinstance(operand, str) else "?"
 
 
@@ -47,6 +44,7 @@ class Types:
         self._tables = tables
         self._known: dict[tuple[Operand, int], Type] = {}
         self._views: dict[tuple[int, int], Type] = {}
+        self._shapes: dict[Operand, Shape] = {}
         self._expressions: dict[int, str] = {}
 
     def of(self, operand: Operand, levels: int = _MOST_LEVELS) -> Type:
@@ -55,7 +53,7 @@ class Types:
         if operand < 0:
             return self._view(~operand)
         if (operand, levels) not in self._known:
-            self._known[operand, levels] = self._entry(operand, levels)
+            self._known[operand, levels] = self._row(operand, levels)
         return self._known[operand, levels]
 
     def expression(self, index: int) -> str:
@@ -75,54 +73,73 @@ class Types:
     def _extent(self, extent: Extent) -> int | str:
         return extent if extent >= 0 else self.expression(self._tables.symbolic_numbers[~extent].expression)
 
-    def _entry(self, operand: int, levels: int) -> Type:
+    def _row(self, operand: int, levels: int) -> Type:
         tables = self._tables
-        tag, items = str(tables.tag(operand)), tables.items(operand)
-        if tag == "const":
-            return Type(shortened(repr(items[0])))
-        if tag == "symbolic":
-            number = tables.symbolic_numbers[items[0]]
-            return Type(f"{number.kind} {self.expression(number.expression)}")
-        if tag in _PLAIN_PART:
-            plain = self.of(items[_PLAIN_PART[tag]], 0)
-            return _tensor(plain.dtype, self._shape(items[2]), plain.device) if tag == "sparse" else plain
-        if tag == "quantized":
-            return _tensor(self._word(items[1]), self._shape(items[2]), self.of(items[5], 0).device)
-        if tag == "external":
-            return _tensor(self._word(items[2]), self._shape(items[1]), self._word(items[3]))
-        if tag == "named_tuple" and class_name(tables, items[0]).endswith(".TensorMetadata"):
-            return _tensor(self._word(items[2]), self._shape(items[1]), None)
-        if tag in SEQUENCE_TAGS:
-            return Type(f"({self._listed([None] * len(items), items, levels)})")
-        if tag == "named_tuple":
-            return Type(f"({self._listed([None] * (len(items) - 1), items[1:], levels)})")
-        if tag in MAPPING_TAGS:
-            return Type(f"{{{self._listed(list(items[::2]), items[1::2], levels)}}}")
-        if tag in ("record", "new", "module", "graph_module"):
-            return Type(class_name(tables, items[0]).rpartition(".")[2])
-        if tag in ("dtype", "device"):
-            return Type(f"{tag} {items[0]}")
-        if tag in ("program", "graph"):
-            return Type("ExportedProgram" if tag == "program" else "Graph")
-        return Type(f"{tag} tensor" if tag in _OTHER_TENSORS else tag)
+        view = tables.view(operand)
+        match view:
+            case schema.Const():
+                return Type(
+                    shortened(repr(view.value[:_MOST_CHARACTERS] if isinstance(view.value, bytes) else view.value))
+                )
+            case schema.Symbolic():
+                number = tables.symbolic_numbers[view.number]
+                return Type(f"{number.kind} {self.expression(number.expression)}")
+            case schema.BuiltTensor():
+                return self._built_tensor(view)
+            case schema.NamedTupleValue() if (
+                class_name(tables, view.cls).endswith(".TensorMetadata") and view.items[1:]
+            ):
+                shape, dtype, *_ = view.items
+                return _tensor(self._word(dtype), self._shape(shape), None)
+            case schema.Sequence() | schema.NamedTupleValue():
+                return Type(f"({self._listed([(None, item) for item in view.items], levels)})")
+            case schema.Mapping():
+                return Type(f"{{{self._listed(list(view.pairs.items()), levels)}}}")
+            case schema.Record() | schema.New() | schema.Shell():
+                return Type(class_name(tables, view.cls).rpartition(".")[2])
+            case schema.Dtype() | schema.Device():
+                return Type(f"{view.tag} {shortened(view.name)}")
+            case schema.Program():
+                return Type("ExportedProgram")
+            case schema.GraphValue():
+                return Type("Graph")
+        return Type(str(tables.tag(operand)))
 
-    def _listed(self, keys: list[Operand], items: tuple[Operand, ...], levels: int) -> str:
+    def _built_tensor(self, view: schema.BuiltTensor) -> Type:
+        match view:
+            case schema.Cast() | schema.Mkldnn() | schema.Batched() | schema.Tracked():
+                return self.of(view.tensor, 0)
+            case schema.Sparse():
+                values = self.of(view.values, 0)
+                return _tensor(values.dtype, self._shape(view.shape), values.device)
+            case schema.Quantized():
+                return _tensor(self._word(view.dtype), self._shape(view.shape), self.of(view.storage, 0).device)
+            case schema.External():
+                return _tensor(self._word(view.dtype), self._shape(view.shape), self._word(view.device))
+        return Type(f"{view.tag} tensor")
+
+    def _listed(self, pairs: list[tuple[Operand, Operand]], levels: int) -> str:
+        """A sequence has None for each key."""
         shown = [
             ("" if key is None else f"{self.of(key, 0).text}: ") + self.of(item, levels - 1).text
-            for key, item in zip(keys, items[: _MOST_ITEMS if levels else 0], strict=False)
+            for key, item in pairs[: _MOST_ITEMS if levels else 0]
         ]
-        more = [f"{len(items) - len(shown):,} more" if shown else "..."] if len(items) > len(shown) else []
+        more = [f"{len(pairs) - len(shown):,} more" if shown else "..."] if len(pairs) > len(shown) else []
         return ", ".join(shown + more)
 
     def _word(self, operand: Operand) -> str | None:
-        return str(self._tables.items(operand)[0]) if self._tables.tag(operand) in ("dtype", "device") else None
+        constant = self._tables.view_as(operand, schema.TorchConstant)
+        return shortened(constant.name) if constant else None
 
     def _shape(self, operand: Operand) -> Shape:
-        return tuple(map(self._size, self._tables.items(operand)))
+        if operand not in self._shapes:
+            sizes = self._tables.view_as(operand, schema.Sequence)
+            self._shapes[operand] = tuple(map(self._size, sizes.items[:_GREATEST_RANK] if sizes else ()))
+        return self._shapes[operand]
 
     def _size(self, operand: Operand) -> int | str:
-        if self._tables.tag(operand) == "symbolic":
-            return self._extent(~self._tables.items(operand)[0])
+        if symbolic := self._tables.view_as(operand, schema.Symbolic):
+            return self._extent(~symbolic.number)
         size = self._tables.constant(operand)
         return size if type(size) is int else "?"
 
@@ -130,8 +147,10 @@ class Types:
         tag, *fields = self._tables.expressions[index]
         if tag in ("integer", "rational"):
             return "/".join(str(int(digits, 16)) for digits in fields)
-        if tag in ("symbol", "float", "atom"):
-            return str(fields[0]).replace("int_oo", "oo").replace("oo", "inf") if tag == "atom" else str(fields[0])
+        if tag == "atom":
+            return fields[0].replace("int_oo", "oo").replace("oo", "inf")
+        if tag in ("symbol", "float"):
+            return str(fields[0])
         if tag not in _INFIX:
             return f"{tag.removeprefix('sympy.')}({', '.join(map(self.expression, fields))})"
         if tag == "Add":  # sympy puts the constant first

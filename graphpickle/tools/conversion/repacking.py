@@ -6,18 +6,32 @@ from typing import BinaryIO
 
 from graphpickle._format import weights
 from graphpickle._format.container import PADDING, StoredChunk, padding
-from graphpickle._format.payload import Payload, described_frames, write_payload
+from graphpickle._format.payload import Payload, described_frames, read_payload, write_payload
+from graphpickle._format.sources import file_source
 from graphpickle.options import Limits, Options, Progress
 
 _THREADS = min(os.cpu_count() or 1, 8)
 
 
-def check_chunks(payload: Payload, progress: Progress | None, *, unpack: bool = True) -> None:
-    """Every checksum and, with `unpack`, that each chunk unpacks to its size."""
+def verify(file: BinaryIO, limits: Limits, progress: Progress | None) -> None:
+    """Every rule of the tables, every checksum, and that each chunk unpacks to its size."""
+    with file_source(file) as source:
+        _check_chunks(read_payload(source, limits, meta=True), progress, unpack=True)
 
+
+def verify_checksums(file: BinaryIO, limits: Limits) -> None:
+    """Those of the weights, which a mapped load skips."""
+    with file_source(file) as source:
+        _check_chunks(read_payload(source, limits, meta=False), None, unpack=False)
+
+
+def _check_chunks(payload: Payload, progress: Progress | None, *, unpack: bool) -> None:
     def check(batch: list[tuple[weights.Chunk, StoredChunk]]) -> int:
         for chunk, place in batch:
-            _unpacked(payload, place, chunk.length) if unpack else weights.stored_chunk(payload.container, place)
+            if unpack:
+                _unpacked(payload, place, chunk.length)
+            else:
+                weights.stored_chunk(payload.container, place)
         return sum(chunk.length for chunk, _ in batch)
 
     located = weights.locate_chunks(payload.container, payload.tables, whole=payload.has_metadata)
@@ -28,8 +42,13 @@ def check_chunks(payload: Payload, progress: Progress | None, *, unpack: bool = 
             progress(done, total)
 
 
-def recompress(payload: Payload, out: BinaryIO, options: Options, limits: Limits, progress: Progress | None) -> None:
+def recompress(file: BinaryIO, out: BinaryIO, options: Options, limits: Limits, progress: Progress | None) -> None:
     """The same frames and tensor data, packed anew. Nothing is built, so nothing needs trust or can be left out."""
+    with file_source(file) as source:
+        _recompress(read_payload(source, limits, meta=True), out, options, limits, progress)
+
+
+def _recompress(payload: Payload, out: BinaryIO, options: Options, limits: Limits, progress: Progress | None) -> None:
     container = payload.container
     places: dict[tuple[int, int], tuple[StoredChunk, int, int]] = {}
     for chunk, place in weights.locate_chunks(container, payload.tables, whole=True):

@@ -1,0 +1,1 @@
+"""What the command does with payload files, beyond loading and saving them."""
