@@ -196,6 +196,10 @@ class MissingNameError(GraphPickleError):
     """The payload refers to an operator, function or class that this process lacks."""
 
 
+class TorchVersionError(GraphPickleError):
+    """A private API of torch is not as graphpickle knows it. Neither the object nor the payload is at fault."""
+
+
 class StateDictError(GraphPickleError):
     """`state_dict=` does not fit the payload. `details` has each key that does not."""
 

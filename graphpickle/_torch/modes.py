@@ -1,6 +1,7 @@
 """The ambient torch modes that would otherwise intercept a save or a load."""
 
 import contextlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -9,6 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from graphpickle._collector import without_collector
+from graphpickle._version import __version__
+from graphpickle.errors import TorchVersionError
 
 T = TypeVar("T")
 
@@ -35,6 +38,24 @@ def neutral_modes() -> Iterator[None]:
 
 
 def run_undisturbed(work: Callable[[], T]) -> T:
-    """Run a save or a load in neutral modes, with the collector paused."""
-    with neutral_modes():
-        return without_collector(work)
+    """Run a save or a load in neutral modes, with the collector paused. Even Ctrl-C leaves grad mode as it was."""
+    had_gradients = torch.is_grad_enabled()
+    try:
+        with neutral_modes():
+            return without_collector(work)
+    except (AttributeError, ImportError, TypeError) as error:
+        if not _is_from_a_private_api(error):
+            raise
+        raise TorchVersionError(
+            f"torch {torch.__version__} differs from what graphpickle {__version__} knows ({error!r:.300})",
+            remedy="Upgrade graphpickle, or use a version of torch that it supports.",
+        ) from error
+    finally:
+        torch._C._set_grad_enabled(had_gradients)
+
+
+def _is_from_a_private_api(error: Exception) -> bool:
+    """Whether one of our adapters raised it, or torch when called by one."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    caller = [name for name in modules if name.partition(".")[0] not in ("torch", "importlib")][-1]
+    return caller.startswith("graphpickle._torch.") or (caller.startswith("graphpickle.") and "torch_private" in caller)
