@@ -74,6 +74,11 @@ class GraphPickleError(Exception):
     def path(self) -> str | None:
         return self._path
 
+    @property
+    def phrase(self) -> Phrase:
+        """The message, for quoting in another."""
+        return self.message(self.details, self.remedy)
+
     def message(self, details: list[str], remedy: str) -> Phrase:
         """The message, as it would read with these details and this remedy."""
         if details:
@@ -114,7 +119,7 @@ class UnsupportedValueError(GraphPickleError):
         return Phrase(f"cannot save {self.path}: ", super().message(details, remedy))
 
     def __str__(self) -> str:
-        return str(self.message(self.details, self.remedy))
+        return str(self.phrase)
 
 
 class PayloadError(GraphPickleError):
@@ -142,7 +147,7 @@ class DamagedPayloadError(PayloadError):
         return Phrase("the payload is damaged: ", super().message(details, remedy))
 
     def __str__(self) -> str:
-        return str(self.message(self.details, self.remedy))
+        return str(self.phrase)
 
 
 class InvalidPayloadError(PayloadError):
@@ -162,7 +167,7 @@ class InvalidPayloadError(PayloadError):
         return Phrase(f"the payload is invalid{place}: ", super().message(details, remedy))
 
     def __str__(self) -> str:
-        return str(self.message(self.details, self.remedy))
+        return str(self.phrase)
 
 
 class LimitError(PayloadError):
@@ -176,7 +181,7 @@ class LimitError(PayloadError):
         self.remedy = Phrase("If you trust its source, pass ", raised, " with a higher value.")
 
     def __str__(self) -> str:
-        return str(self.message(self.details, self.remedy))
+        return str(self.phrase)
 
 
 class UntrustedError(GraphPickleError):
@@ -189,7 +194,7 @@ class UntrustedError(GraphPickleError):
         self.remedy = Phrase("If you trust them to run, pass ", Argument("trusted", self.names), ".")
 
     def __str__(self) -> str:
-        return str(self.message(self.details, self.remedy))
+        return str(self.phrase)
 
 
 class MissingNameError(GraphPickleError):

@@ -23,7 +23,7 @@ from graphpickle._format.container import EncodedChunk
 from graphpickle._format.tables import DATA, Tables
 from graphpickle._torch.modes import without_torch_function
 from graphpickle._torch.transient import TRANSIENT_NODE_ATTRIBUTES
-from graphpickle.errors import MetadataWarning, UnsupportedValueError
+from graphpickle.errors import MetadataWarning, Phrase, UnsupportedValueError
 from graphpickle.options import Options, Progress
 
 
@@ -90,8 +90,8 @@ def _encode_structure(encoder: Encoder, root: object, graphs_first: list[fx.Grap
 
 def warn_left_out(left_out: dict[str, str]) -> None:
     if left_out:
-        reasons = " ".join(f"{key!r}: {reason}" for key, reason in left_out.items())
-        message = f"metadata was left out under the keys {list(left_out)}. {reasons}"
+        reasons = Phrase(" ").join(Phrase(f"{key!r}: ", reason) for key, reason in left_out.items())
+        message = Phrase(f"metadata was left out under the keys {list(left_out)}. ", reasons)
         warnings.warn(message, MetadataWarning, stacklevel=_own_frames())
 
 

@@ -22,7 +22,7 @@ from graphpickle._targets.table import (
     unlisted_names,
 )
 from graphpickle._torch import operators, pytrees
-from graphpickle.errors import MissingNameError, UntrustedError, UsageError
+from graphpickle.errors import Argument, InPython, MissingNameError, Phrase, UntrustedError, UsageError
 
 _TRUSTED_NAME = re.compile(r"(\*|[\w-]+)(\.[\w-]+)*")
 # Operator bindings and layers that are newer than the table are found here.
@@ -48,8 +48,13 @@ class Trust:
             self._names.append(name)
         else:
             raise UsageError(
-                f"trusted= got {item!r}. It takes functions, classes, dotted names and package names, one to an item; "
-                "there is no way to trust everything. untrusted_names(payload) lists what a payload needs."
+                Phrase(Argument("trusted"), f" got {item!r}"),
+                remedy=Phrase(
+                    "It takes ",
+                    InPython("functions, classes, "),
+                    "dotted names and package names, one to an item; there is no way to trust everything.",
+                    InPython(" untrusted_names(payload) lists what a payload needs."),
+                ),
             )
 
     def untrusted_names(self, tables: Tables) -> list[str]:

@@ -45,10 +45,10 @@ def about(name: str) -> Iterator[None]:
 
 def explain(error: Exception) -> list[str]:
     if isinstance(error, GraphPickleError):
-        first, *rest = _lines(_message(error))
+        first, *rest = _condensed(_lines(_message(error)))
         return [f"{vars(error)['file_name']}: {first}" if "file_name" in vars(error) else first, *rest]
     if isinstance(error, GraphPickleWarning):
-        return _lines(error.args[0])
+        return _condensed(_lines(error.args[0]))
     if isinstance(error, MemoryError):
         return ["out of memory. Close other programs, or leave the weights out with --fake."]
     if isinstance(error, OSError):
@@ -64,13 +64,23 @@ def first_line(error: BaseException) -> str:
 
 def _message(error: GraphPickleError) -> str:
     details, remedy = error.details, _remedy(error)
+    # It lists its details on one line.
+    if isinstance(error, StateDictError) and not os.environ.get("GRAPHPICKLE_DEBUG"):
+        details = _shortened(details)
+    return error.message(details, remedy)
+
+
+def _condensed(lines: list[str]) -> list[str]:
+    """A heading, indented details and a remedy become two lines."""
+    details = [line.strip() for line in lines[1:] if line.startswith(" ")]
     if not details or os.environ.get("GRAPHPICKLE_DEBUG"):
-        return error.message(details, remedy)
-    if len(details) > _MOST_LISTED:
-        details = [*details[:_MOST_LISTED], f"and {len(details) - _MOST_LISTED} more"]
-    if isinstance(error, StateDictError):  # it keeps to one line by itself
-        return error.message(details, remedy)
-    return Phrase(error.message([], ""), " ", Phrase("; ").join(details), ".", "\n" if remedy else "", remedy)
+        return lines
+    return [f"{lines[0]} {'; '.join(_shortened(details))}.", *(line for line in lines[1:] if not line.startswith(" "))]
+
+
+def _shortened(details: list[str]) -> list[str]:
+    more = len(details) - _MOST_LISTED
+    return [*details[:_MOST_LISTED], f"and {more} more"] if more > 0 else details
 
 
 def _remedy(error: GraphPickleError) -> str:

@@ -264,7 +264,7 @@ def _fill_nodes(
 
 def _why_unusable(key: str, value: Any) -> str | None:
     if key in _CALLED_KEYS and isinstance(value, KeptByName):
-        return str(UntrustedError([str(value)]))
+        return UntrustedError([str(value)]).phrase
     if key == "desc" and not _prints_on_one_line(value):
         return "FX would print its line breaks into code."
     # Our guard escapes these, but torch drops it when it derives a new graph, as ExportedProgram.module() does.
@@ -302,7 +302,7 @@ def _decode_tolerantly(decoder: Decoder) -> dict[Any, str]:
             raise
         except Exception as error:
             failures[decoder.position] = (
-                str(error) if isinstance(error, UntrustedError) else f"{type(error).__name__}: {str(error)[:200]!r}."
+                error.phrase if isinstance(error, UntrustedError) else f"{type(error).__name__}: {str(error)[:200]!r}."
             )
             start = decoder.position + 1
     return failures
