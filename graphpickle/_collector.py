@@ -2,23 +2,32 @@
 
 The collector is one for all threads. A call pauses it only if it is the only one running, and only until it ends
 itself, so calls that overlap cannot keep it off. There is no lock, which a fork could leave held.
+
+Python has locks of its own, for modules that are being imported, and a first load imports much of torch. So a fork
+waits for such an import to end.
 """
 
 import functools
 import gc
 import os
+import sys
+import threading
+import time
+import traceback
 from collections.abc import Callable
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_running: dict[object, bool] = {}  # for each call: whether it pauses the collector
+_LONGEST_WAIT = 60  # seconds. The importing thread may itself be waiting for the one that forks.
+
+_running: dict[tuple[int, object], bool] = {}  # by thread and call: whether it pauses the collector
 
 
 def without_collector(work: Callable[[], T]) -> T:
     """No context manager, since Ctrl-C can stop an __exit__ before its first line. It cannot skip a `finally`."""
     _watch_forks()
-    call, pauses = object(), False
+    call, pauses = (threading.get_ident(), object()), False
     try:
         _running[call] = pauses = not _running and gc.isenabled()
         if pauses:
@@ -35,7 +44,19 @@ def without_collector(work: Callable[[], T]) -> T:
 @functools.cache
 def _watch_forks() -> None:
     if hasattr(os, "register_at_fork"):  # where it is absent, so is fork
-        os.register_at_fork(after_in_child=_forget_other_threads)
+        os.register_at_fork(before=_wait_for_imports, after_in_child=_forget_other_threads)
+
+
+def _wait_for_imports() -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT
+    while _another_call_is_importing() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _another_call_is_importing() -> bool:
+    others = {thread for thread, _ in list(_running)} - {threading.get_ident()}
+    stacks = [traceback.walk_stack(top) for thread, top in sys._current_frames().items() if thread in others]
+    return any(frame.f_code.co_filename == "<frozen importlib._bootstrap>" for stack in stacks for frame, _ in stack)
 
 
 def _forget_other_threads() -> None:

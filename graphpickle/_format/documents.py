@@ -11,6 +11,7 @@ _NUMBER = _ITEM + 32 * BYTE
 _TEXT = _ITEM + 52 * BYTE
 _ROW = _ITEM + 1200  # most arrays are rows, which are then checked and built
 _CHARACTER = 5 * BYTE  # one wide character widens the whole string
+_SHORT_FRAME = 1 << 17
 _SLICE = 1 << 20
 
 
@@ -60,9 +61,11 @@ def _require_whole(data: bytes) -> None:
 
 def pay_for_unpacking(data: bytes, budget: Budget) -> None:
     """The quick estimate takes every byte for the start of a token, so it is never too low."""
-    codes = np.frombuffer(data, np.uint8)
-    slices = (codes[start : start + _SLICE] for start in range(0, len(codes), _SLICE))
-    estimate = sum(int(np.bincount(part, minlength=256) @ _COSTS) for part in slices)
+    estimate = len(data) * _ROW
+    if len(data) > _SHORT_FRAME:
+        codes = np.frombuffer(data, np.uint8)
+        slices = (codes[start : start + _SLICE] for start in range(0, len(codes), _SLICE))
+        estimate = sum(int(np.bincount(part, minlength=256) @ _COSTS) for part in slices)
     budget.spend_at_most(estimate, lambda enough: _cost_of_tokens(data, enough))
 
 

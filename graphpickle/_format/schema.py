@@ -9,6 +9,8 @@ _GROUPS, or several of those joined by "|".
 """
 
 import enum
+import functools
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -136,6 +138,11 @@ class RowView:
 
     def __init__(self, row: Row) -> None:
         self.row = row
+
+    @classmethod
+    def position_of(cls, field: str) -> int:
+        """For a loop over many rows, which cannot afford a view of each."""
+        return inspect.getattr_static(cls, field).position
 
     def __init_subclass__(cls, tag: str | None = None) -> None:
         own = [field for field in vars(cls).values() if isinstance(field, Field)]
@@ -544,7 +551,6 @@ class External(BuiltTensor, tag="external"):
 
 class GraphValue(RowView, tag="graph"):
     structure_only = True
-    cost = 60
     graph = Plain(int)  # in graphs
 
 
@@ -697,6 +703,7 @@ def _signature(fields: list[Operands[Any]]) -> Signature:
     return Signature(kinds, least, most, 2 if isinstance(last, Pairs) else 1)
 
 
+@functools.cache
 def tags_of(*families: type[RowView]) -> frozenset[str]:
     return frozenset(tag for tag, view in VIEWS.items() if issubclass(view, families))
 

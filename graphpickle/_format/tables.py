@@ -1,8 +1,10 @@
 """The plain tables that stand for a saved object. docs/format.md describes each one."""
 
 import dataclasses
+import itertools
+import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from graphpickle._format.schema import VIEWS, Mapping, ModuleState, Operand, Row, RowView, tags_of
 
@@ -147,10 +149,15 @@ class Tables:
 
     def each(self, kind: type[V]) -> Iterator[tuple[int, V]]:
         """The structure's rows of one tag or family, each after its operand."""
-        views: dict[str, Any] = {tag: VIEWS[tag] for tag in tags_of(kind)}
-        for operand, row in enumerate(self.structure_values()):
-            if row[0] in views:
-                yield operand, views[row[0]](row)
+        for operand in self.operands_of(kind):
+            row = self.values[operand]
+            if operand < self.structure_lengths["values"]:
+                yield operand, cast(V, VIEWS[row[0]](row))
+
+    def operands_of(self, *kinds: type[RowView]) -> list[int]:
+        """Those of the rows of these tags or families, in both frames."""
+        is_wanted = map(tags_of(*kinds).__contains__, map(operator.itemgetter(0), self.values))
+        return list(itertools.compress(itertools.count(), is_wanted))
 
     def named(self, operand: Operand) -> dict[str, Operand]:
         """What a mapping holds under strings; nothing for any other value."""

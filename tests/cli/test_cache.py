@@ -95,7 +95,7 @@ def test_unpack_says_what_it_left_out(cli):
     hits_of_a_run()
     assert "owner key" in cli("cache", "pack", "warm.pack").err
     result = cli("cache", "unpack", "warm.pack", "target")
-    assert result.out.startswith("Unpacked 0 entries") and "left out" in result.err
+    assert result.out.startswith("Unpacked 0 entries") and "left out" in result.err and "--trust" in result.err
     assert cli("cache", "unpack", "warm.pack", "target", "--trust").err == ""
     assert hits_of_a_run("target") == 1
 

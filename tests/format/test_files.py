@@ -8,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tarfile
 import threading
 
 import pytest
@@ -191,3 +192,73 @@ def test_mapped_weights_are_private_and_outlive_their_file(tmp_path):
     gp.dump(mapped, path)
     assert gp.differences(mapped, gp.load(path, mmap=True)) == []
     assert mapped[1].sum() == (1 << 19) + 4
+
+
+class Pipe(io.RawIOBase):
+    """It gives a few bytes at a time, and cannot seek."""
+
+    def __init__(self, data):
+        self.inner = io.BytesIO(data)
+
+    def read(self, size=-1):
+        return self.inner.read(7)
+
+
+class SeeksButOnlyReads(Pipe):
+    def seekable(self):
+        return True
+
+    def seek(self, *arguments):
+        return self.inner.seek(*arguments)
+
+    def read(self, size=-1):
+        return self.inner.read(min(size, 7))
+
+
+class ReadsAll:
+    def __init__(self, data):
+        self.data = data
+
+    def read(self):
+        return self.data
+
+
+class NeedsASize(ReadsAll):
+    def read(self, size):
+        part, self.data = self.data[:size], self.data[size:]
+        return part
+
+
+def archive_member(data, mode):
+    archive, member = io.BytesIO(), tarfile.TarInfo("a.gpk")
+    member.size = len(data)
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.addfile(member, io.BytesIO(data))
+    archive.seek(0)
+    tar = tarfile.open(fileobj=archive, mode=mode)  # noqa: SIM115
+    return tar.extractfile(tar.next())
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        Pipe,
+        SeeksButOnlyReads,
+        ReadsAll,
+        NeedsASize,
+        lambda data: gzip.GzipFile(fileobj=NeedsASize(gzip.compress(data)), mode="rb"),
+        lambda data: archive_member(data, "r"),
+        lambda data: archive_member(data, "r|"),
+    ],
+)
+def test_anything_that_can_read(opened):
+    saved = {"weights": torch.arange(50.0)}
+    assert gp.differences(saved, gp.load(opened(gp.dumps(saved)))) == []
+    assert gp.inspect(opened(gp.dumps(saved))).weights[0].bytes == 200
+
+
+def test_without_the_calls_that_only_posix_has(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "preadv")
+    saved = torch.randn(1 << 20)
+    gp.dump(saved, tmp_path / "a.gpk")
+    assert torch.equal(gp.load(tmp_path / "a.gpk"), saved)

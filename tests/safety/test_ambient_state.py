@@ -1,6 +1,14 @@
 """A load, failed or not, leaves the caller's state alone, and threads can share the library."""
 
+import contextlib
 import gc
+import importlib
+import os
+import random
+import signal
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import graphpickle as gp
 from tests.inputs.hard_graphs import CASES
+from tests.support.forks import holds_in_a_fork
 from tests.support.payloads import with_text_replaced
 from tests.support.round_trips import holding
 
@@ -65,3 +74,88 @@ def test_threads_dump_and_load_at_once():
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(60))) == expected * 12
     assert gc.isenabled()
+
+
+@contextlib.contextmanager
+def thread_held_in(work):
+    """Runs `work(hold)` in a thread, which stays inside its call of `hold` until the block ends."""
+    inside, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=work, args=(lambda *_: (inside.set(), done.wait()),))
+    thread.start()
+    try:
+        assert inside.wait(60)
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def loading(hold):
+    gp.loads(gp.dumps(torch.ones(4)), progress=hold)
+
+
+def test_loads_that_overlap_do_not_keep_the_collector_off():
+    with contextlib.ExitStack() as second:
+        with thread_held_in(loading):
+            assert not gc.isenabled()
+            second.enter_context(thread_held_in(loading))
+        assert gc.isenabled()
+    assert gc.isenabled()
+
+
+def test_a_child_forked_during_a_load_has_its_collector():
+    with thread_held_in(loading):
+        assert holds_in_a_fork(lambda: gc.isenabled() and gp.loads(gp.dumps(1)) == 1 and gc.isenabled())
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_child_forked_while_code_is_generated_can_call_that_module(monkeypatch, moment):
+    module = gp.loads(gp.dumps(torch.fx.symbolic_trace(lambda x: x + 1)))
+    parent, recompile = os.getpid(), torch.fx.GraphModule.recompile
+
+    def first_call(hold):
+        def held(self):
+            if os.getpid() == parent:
+                vars(self).update({"_code": "half made"} if moment == "after" else {})
+                hold()
+            return recompile(self)
+
+        monkeypatch.setattr(torch.fx.GraphModule, "recompile", held)
+        module(1)
+
+    with thread_held_in(first_call):
+        assert holds_in_a_fork(lambda: module(1) == 2)
+
+
+def test_a_child_forked_while_a_load_imports_can_import_the_same(tmp_path, monkeypatch):
+    source = "import time\nbegun = True\ntime.sleep(0.5)\ndef double(x):\n    return 2 * x\n"
+    (tmp_path / "slow_to_import.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    payload = gp.dumps(importlib.import_module("slow_to_import").double)
+    del sys.modules["slow_to_import"]
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(gp.loads, payload, trusted=["slow_to_import"])
+        while not (hasattr(sys.modules.get("slow_to_import"), "begun") or first.done()):
+            time.sleep(0.001)
+        assert holds_in_a_fork(lambda: gp.loads(payload, trusted=["slow_to_import"])(2) == 4)
+    del sys.modules["slow_to_import"]
+
+
+def test_ctrl_c_at_any_moment_changes_nothing():
+    payload, chance = gp.dumps([1, 2, 3]), random.Random(0)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with torch.no_grad():
+            for _ in range(3000):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 1e-6 + chance.random() * 1e-3)
+                    while True:
+                        gp.loads(payload)
+                except KeyboardInterrupt:
+                    pass
+                assert gc.isenabled() and not torch.is_grad_enabled()
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    paused = []
+    gp.loads(gp.dumps(torch.ones(1)), progress=lambda *_: paused.append(not gc.isenabled()))
+    assert paused == [True]

@@ -1,12 +1,13 @@
 """Modules and GraphModules: first an empty instance, so that cycles can reach it, and then its state."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict
 
-from graphpickle._codec.decoder import Decoder, expect, refusal_of
+from graphpickle._codec.decoder import Decoder, expect
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.hooks import encode_hooks
 from graphpickle._codec.graphs.module_paths import path_problem
@@ -161,8 +162,9 @@ def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
 def _decode_module(_: Decoder, cls: Any) -> nn.Module:
     if issubclass(expect_class(cls, nn.Module, "a module"), fx.GraphModule):
         raise InvalidPayloadError("a GraphModule has no graph")
-    with refusal_of("the class of a module", TypeError):  # it is abstract
-        module = object.__new__(cls)
+    if inspect.isabstract(cls):
+        raise InvalidPayloadError("the class of a module is abstract")
+    module = object.__new__(cls)
     object.__setattr__(module, "__dict__", modules.blank_state())
     return module
 

@@ -5,6 +5,9 @@ schema says which operands are walked: those are counted at their full size.
 """
 
 import collections
+import itertools
+import operator
+from collections.abc import Iterator
 
 from graphpickle._format import schema
 from graphpickle._format.budget import BYTE, MICROSECOND, Budget
@@ -21,38 +24,57 @@ _VISITING = _VALUE_BYTES * BYTE
 _WALKING = {Effort.VISITED: _VISITING, Effort.CALLED: 8 * MICROSECOND, Effort.PARSED: 100 * MICROSECOND}
 _COPYING = 150
 _CHECKING = MICROSECOND
+_GRAPH = 60 * MICROSECOND
 _INLINED_NODE = 30 * MICROSECOND
 _USUAL_PUBLIC_FORM = 64  # nodes
 
 _EFFORTS = {
     tag: efforts for tag, fields in OPERAND_FIELDS.items() if (efforts := [e for f in fields for e in f.efforts()])
 }
+_PRICES = {
+    **_WALKING,
+    Effort.COPIED: 3 * _COPYING,  # a row of plain fields has up to three, and counts as one value
+    Effort.HASHED: _HASHING + _COMPARING * _MOST_EQUAL_HASHES,
+    Effort.COMPARED: _VISITING,
+}
+_GREATEST_PRICES = {tag: max(_PRICES[effort] for effort, _ in efforts) for tag, efforts in _EFFORTS.items()}
+_COMPARING_TAGS = {tag for tag, efforts in _EFFORTS.items() if Effort.COMPARED in dict(efforts)}
 # The modules that a load returns are its job, and those that it does not return are never built.
 _BUILDING = {tag: view.cost * MICROSECOND for tag, view in VIEWS.items() if not issubclass(view, schema.Shell)}
 
 
 def pay_for_values(tables: Tables, budget: Budget) -> list[int]:
     """Checks that operands point backwards. Returns how many values each row stands for when written out in full."""
-    sizes, walked_rows = _measure(tables, budget)
-    tags = collections.Counter([row[0] for row in tables.values])
-    cost = sum(count * _BUILDING.get(tag, 0) for tag, count in tags.items())
-    values = sum(map(len, tables.values))
-    for row in walked_rows:
-        for effort, places in _EFFORTS[row[0]]:
-            operands = row[places]
-            if effort is Effort.COPIED:
-                cost += _COPYING * sum([_width(tables, operand) for operand in operands])
-                continue
-            size = sum([sizes[operand] for operand in operands if type(operand) is int and operand >= 0])
-            values += size
-            cost += _cost_of_walking(effort, operands, size)
-    budget.limits.enforce("max_values", values)
-    budget.spend(cost)
+    sizes = _measure(tables, budget)
+    tags = list(map(operator.itemgetter(0), tables.values))
+    stored = sum(map(len, tables.values))
+    # No operand is larger than its row, so the rows' own sizes give quick bounds.
+    if stored + 3 * sum(sizes) > budget.limits.max_values:
+        budget.limits.enforce("max_values", stored + sum(size for _, _, size in _walks(tables, sizes)))
+    budget.spend(sum(map(_BUILDING.get, tags, itertools.repeat(0))))
+    estimate = sum(map(operator.mul, sizes, map(_GREATEST_PRICES.get, tags, itertools.repeat(0))))
+    compared = sum(sizes[operand] ** 2 for operand, tag in enumerate(tags) if tag in _COMPARING_TAGS)
+    budget.spend_at_most(
+        estimate + compared * _COPYING, lambda _: sum(itertools.starmap(_cost_of_walking, _walks(tables, sizes)))
+    )
     return sizes
 
 
+def _walks(tables: Tables, sizes: list[int]) -> Iterator[tuple[Effort, Row, int]]:
+    """Each effort, the operands that it goes into, and how many values of other rows it meets."""
+    for row in tables.values:
+        for effort, places in _EFFORTS.get(row[0], ()):
+            operands = row[places]
+            rows = [operand for operand in operands if type(operand) is int and operand >= 0]
+            if effort is Effort.COPIED:
+                yield effort, operands, sum([_width(tables, operand) for operand in rows])
+            else:
+                yield effort, operands, sum(map(sizes.__getitem__, rows))
+
+
 def _cost_of_walking(effort: Effort, operands: Row, size: int) -> int:
-    """`size` is that of the rows among the operands."""
+    if effort is Effort.COPIED:
+        return size * _COPYING
     if effort is Effort.HASHED:
         has_large_keys = size > _SMALL_KEY * len(operands)
         return size * (_HASHING + (_COMPARING * min(len(operands), _MOST_EQUAL_HASHES) if has_large_keys else 0))
@@ -63,45 +85,38 @@ def _cost_of_walking(effort: Effort, operands: Row, size: int) -> int:
     return size * _WALKING[effort]
 
 
-def _measure(tables: Tables, budget: Budget) -> tuple[list[int], list[Row]]:
+def _measure(tables: Tables, budget: Budget) -> list[int]:
     lowest, max_depth = -len(tables.tensor_layouts), budget.limits.max_depth
     sizes: list[int] = []
     depths: list[int] = []
-    walked_rows = []
     for index, row in enumerate(tables.values):
-        tag, size, depth = row[0], len(row), 0
+        tag, size, depth = row[0], 0, 0
         if tag in COMPOSITE_TAGS:
-            for operand in row:
-                if type(operand) is int:
-                    if not lowest <= operand < index:
-                        raise InvalidPayloadError(f"a {tag!r} entry refers to no earlier value")
-                    if operand >= 0:
-                        size += sizes[operand] - 1
-                        if depths[operand] > depth:
-                            depth = depths[operand]
-                elif type(operand) is str:
-                    size += len(operand) // _VALUE_BYTES
-                elif operand is not None:
+            for operand in row:  # the tag counts for the row itself
+                if type(operand) is str:
+                    size += 1 if len(operand) < _VALUE_BYTES else 1 + len(operand) // _VALUE_BYTES
+                elif type(operand) is int and 0 <= operand < index:
+                    size += sizes[operand]
+                    if depths[operand] > depth:
+                        depth = depths[operand]
+                elif operand is None or (type(operand) is int and lowest <= operand < 0):
+                    size += 1
+                else:
                     raise InvalidPayloadError(f"a {tag!r} entry refers to no earlier value")
             if depth >= max_depth:
                 budget.limits.enforce("max_depth", depth + 1)
-            if tag in _EFFORTS:
-                walked_rows.append(row)
         else:
             size = 1 + len(row[-1]) // _VALUE_BYTES if type(row[-1]) is bytes or type(row[-1]) is str else 1
         sizes.append(size)
         depths.append(depth + 1)
-    return sizes, walked_rows
+    return sizes
 
 
-def _width(tables: Tables, operand: schema.Operand) -> int:
+def _width(tables: Tables, operand: int) -> int:
     """How many items a shallow copy takes. The state of an object may be a pair of dicts."""
-    if type(operand) is not int or operand < 0:
-        return 0
     row = tables.values[operand]
-    if row[0] == "tuple" and len(row) == 3:
-        return sum(len(tables.values[part]) for part in row[1:] if type(part) is int and part >= 0)
-    return len(row)
+    parts = row[1:] if row[0] == "tuple" and len(row) == 3 else ()
+    return len(row) + sum(len(tables.values[part]) - 1 for part in parts if type(part) is int and part >= 0)
 
 
 def pay_for_nodes(tables: Tables, sizes: list[int], budget: Budget) -> None:
@@ -138,9 +153,11 @@ def _checked_for_each_graph(tables: Tables, sizes: list[int]) -> int:
 
 
 def _pay_for_shared_graphs(tables: Tables, budget: Budget) -> None:
-    """Each GraphModule and each program checks the nodes of its graph."""
+    """Each GraphModule and each program checks the nodes of its graph. A graph without either is no module."""
+    if len(tables.graphs) <= 2 and len(tables.operands_of(schema.GraphModule, schema.Program)) <= 2:
+        return
     graph_of: dict[int, int] = {}
-    for _, state in tables.each(schema.ModuleState) if tables.graphs else ():
+    for _, state in tables.each(schema.ModuleState):
         if graph := tables.view_as(state.graph, schema.GraphValue):
             graph_of[state.subject] = graph.graph
     programs = [graph_of.get(program.graph_module) for _, program in tables.each(schema.Program)]
@@ -148,7 +165,7 @@ def _pay_for_shared_graphs(tables: Tables, budget: Budget) -> None:
     extra = sum(
         max(0, count - 2) * len(tables.graphs[graph].names) for graph, count in users.items() if graph is not None
     )
-    budget.spend(extra * 2 * MICROSECOND)
+    budget.spend(extra * 2 * MICROSECOND + (len(tables.graphs) - len(set(graph_of.values()))) * _GRAPH)
 
 
 def pay_for_metadata(tables: Tables, sizes: list[int], budget: Budget) -> None:

@@ -4,6 +4,8 @@ A save leaves only a few behind: the base of a view that turned out to be no pla
 that it holds, and constants. Those are dropped, and any other is refused.
 """
 
+import itertools
+
 from graphpickle._format.budget import BYTE, Budget
 from graphpickle._format.schema import (
     COMPOSITE_TAGS,
@@ -16,6 +18,7 @@ from graphpickle._format.schema import (
     Operand,
     Sequence,
     Slice,
+    Statement,
     tags_of,
 )
 from graphpickle._format.tables import FAKE, META, Tables
@@ -57,7 +60,7 @@ def _reached(tables: Tables, links: dict[Operand, list[Operand]], layer: set[Ope
         reached |= layer
         rows = [values[operand] for operand in layer if type(operand) is int and operand >= 0]
         following = set().union(*[row for row in rows if row[0] in COMPOSITE_TAGS])
-        following.update(*[links[operand] for operand in layer if operand in links])
+        following.update(*[links[operand] for operand in links.keys() & layer])
         layer = following - reached
     return reached
 
@@ -66,7 +69,8 @@ def _links_outside_rows(tables: Tables) -> dict[Operand, list[Operand]]:
     """By operand: the statements about it, a view's base, a node's graph, and what a graph's nodes hold."""
     links: dict[Operand, list[Operand]] = {}
     graph_operands: list[int] = []
-    for operand, row in enumerate(tables.values):
+    for operand in tables.operands_of(Statement, GraphValue, Node):
+        row = tables.values[operand]
         if row[0] in STATEMENTS:
             links.setdefault(row[1], []).append(operand)
         elif row[0] == GraphValue.tag:
@@ -77,9 +81,8 @@ def _links_outside_rows(tables: Tables) -> dict[Operand, list[Operand]]:
             if node.graph >= len(graph_operands) or node.position >= len(tables.graphs[node.graph].names):
                 raise InvalidPayloadError("a node is none of an earlier graph")
             links[operand] = [graph_operands[node.graph]]
-    for tensor, back in enumerate(tables.tensor_bases):
-        if back:
-            links.setdefault(~tensor, []).append(~(tensor - back))
+    for tensor in itertools.compress(itertools.count(), tables.tensor_bases):
+        links.setdefault(~tensor, []).append(~(tensor - tables.tensor_bases[tensor]))
     for metadata in tables.module_metadata:
         links.setdefault(metadata.module, []).extend(metadata.operands)
     return links

@@ -25,6 +25,7 @@ _QUESTIONED_PART = 200 * MICROSECOND  # of an expression whose sign sympy is ask
 _EXPANDED_TERM = 10_000 * MICROSECOND
 _USUAL_TERMS = 4
 _COMPARED_IN_PAIRS = ("Max", "Min", "sympy.Max", "sympy.Min")
+_READERS = (schema.Sparse, schema.Jagged, schema.ScriptObject)
 _FUNCTIONS = SYMPY_FUNCTIONS | TORCH_FUNCTIONS
 
 
@@ -106,10 +107,10 @@ def _terms_at_any_depth(tables: Tables, sizes: list[ExpressionSize]) -> list[int
 
 def pay_for_reading_data(tables: Tables, budget: Budget) -> None:
     """Sparse, jagged and packed values read their tensors whole. One pass over each storage is part of the job."""
-    readers = schema.tags_of(schema.Sparse, schema.Jagged, schema.ScriptObject)
+    readers = schema.tags_of(*_READERS)
     read: set[int] = set()
     nbytes = 0
-    for row in [row for row in tables.values if row[0] in readers]:
+    for row in map(tables.values.__getitem__, tables.operands_of(*_READERS)):
         for tensor in _tensors_in(tables, row, readers):
             kind, storage = tables.tensor_storage_kind(tensor), tables.tensor_storages[~tensor]
             is_listed = row[0] == schema.Jagged.tag and tensor != schema.Jagged(row).values  # by tolist()

@@ -27,6 +27,7 @@ from graphpickle.errors import InvalidPayloadError
 
 _LITERAL_FORMS = {tag: set(itertools.product(*types)) for tag, types in LITERAL_TAGS.items()}
 _INDEXED_TABLES = {Symbolic.tag: "symbolic_numbers", Expression.tag: "expressions", GraphValue.tag: "graphs"}
+_GRAPH_OF_STATE = ModuleState.position_of("graph")
 _MOST_ROWS = 1 << 62
 _LONGEST_NAME = 1000
 _MAPPING_TAGS = tags_of(Mapping)
@@ -82,7 +83,7 @@ def _validate_statements(tables: Tables, kinds: list[str]) -> None:
     statements = [entry for entry in tables.values if entry[0] in STATEMENTS]
     if len({entry[:2] for entry in statements}) != len(statements):
         raise InvalidPayloadError("a value is given its state twice")
-    attached = {state.subject for _, state in tables.each(ModuleState) if state.graph is not None}
+    attached = {row[1] for row in statements if row[0] == ModuleState.tag and row[_GRAPH_OF_STATE] is not None}
     if attached != {index for index, kind in enumerate(kinds) if kind == "graph_module"}:
         raise InvalidPayloadError("a GraphModule has no graph, or another module has one")
     if not STRUCTURE_ONLY.isdisjoint(kinds[tables.structure_lengths["values"] :]):

@@ -81,8 +81,9 @@ class Contents:
             return tables.named(self._states.get(operand))
         state = self._module_states[operand]
         members = tables.named(state.attributes)
-        for table in schema.MEMBER_TABLES:
-            members.update(tables.members(state, table))
+        for name, table in state.tables.items():
+            if name in schema.MEMBER_TABLES:
+                members.update(tables.named(table))
         return members
 
     def _parts(self, operand: int) -> list[tuple[str, Operand]]:
