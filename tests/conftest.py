@@ -1,5 +1,7 @@
 """Device and sweep switches of the test suite, and what keeps its tests apart."""
 
+import logging
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,6 +14,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# pytest gives a logger that does not propagate a handler, which torch takes as a request to print every graph.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)

@@ -7,14 +7,15 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from graphpickle.cache import packs
 from graphpickle.cache.entry import LABEL_LENGTH, Entry, entry_name
+from graphpickle.cache.policy import Policy
 from graphpickle.cache.stores.folder import Folder
 from graphpickle.cache.stores.location import open_location
 from graphpickle.cache.stores.store import Store
-from graphpickle.cache.tally import Stats, Tally
+from graphpickle.cache.tally import Stats
 from graphpickle.errors import CacheError, GraphPickleError, LimitError, PayloadError, UnsupportedValueError, UsageError
 from graphpickle.options import Options
 
@@ -22,10 +23,13 @@ if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
+    from graphpickle.cache.compile.activation import Activation
+
 log = logging.getLogger("graphpickle.cache")
 
 DEFAULT_MAX_BYTES = 10 << 30
 _ABSENT = object()
+_YES, _NO = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
 class GraphCache:
@@ -34,6 +38,9 @@ class GraphCache:
     `location` is a folder, a `redis://` URL or an object-storage URL such as `s3://`. In front of a URL stands the
     folder `local`. `max_bytes` bounds the folder, `ttl` is the life of new entries in seconds, and `timeout` bounds
     a server's silence. Its client receives `storage_options`. With a `secret`, only signed entries are read.
+
+    With `verify`, every hit of `export` and `compile` is compared with a fresh trace. `on_miss="raise"` raises
+    `CacheMissError` where anything would be built.
     """
 
     def __init__(
@@ -46,14 +53,18 @@ class GraphCache:
         timeout: float = 5.0,
         local: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        verify: bool = False,
+        on_miss: Literal["build", "raise"] = "build",
     ) -> None:
         max_bytes, timeout = _size(max_bytes), _seconds("timeout", timeout)
         ttl = None if ttl is None else _seconds("ttl", ttl)
         signing_key = _secret(secret)
         folder, shared = open_location(location, local, timeout, storage_options)
         self._store = Store(Folder(folder, max_bytes), shared, signing_key, ttl)
-        self._tally = Tally()
+        self._policy = Policy(self._store, _verify(verify), _may_build(on_miss))
+        self._tally = self._policy.tally
         settings: dict[str, Any] = {"max_bytes": max_bytes, "secret": secret, "ttl": ttl, "timeout": timeout}
+        settings |= {"verify": verify, "on_miss": on_miss}
         if shared:
             settings |= {"local": self._store.folder.path, "storage_options": storage_options}
         self._reopen = functools.partial(type(self), shared.url if shared else self._store.folder.path, **settings)
@@ -111,6 +122,7 @@ class GraphCache:
             self._count(label, value)
             if value is not _ABSENT:
                 return value
+            self._policy.require_building(repr(label), self._tally.reasons)
             value = build()
             try:
                 payload = dumps(value, options)
@@ -134,7 +146,7 @@ class GraphCache:
         """`torch.export.export(model, args, kwargs, **options)`, skipped on a hit. No weights are stored."""
         from graphpickle.cache.export.exporting import cached_export
 
-        return cached_export(self._store, self._tally, model, args, kwargs, trusted, options)
+        return cached_export(self._policy, model, args, kwargs, trusted, options)
 
     def compile(self, model: Any = None, **options: Any) -> Any:
         """`torch.compile(model, **options)`, whose work is skipped on a hit. Also a decorator."""
@@ -142,7 +154,13 @@ class GraphCache:
             return lambda model: self.compile(model, **options)
         from graphpickle.cache.compile.wrappers import cached_compile
 
-        return cached_compile(self._store, self._tally, model, options)
+        return cached_compile(self._policy, model, options)
+
+    def activate(self) -> "Activation":
+        """Send every later `torch.compile` and `Module.compile` through this cache, until the result is closed."""
+        from graphpickle.cache.compile.activation import Activation
+
+        return Activation(self._policy)
 
     def explain_miss(self) -> list[str]:
         """Why this object's latest miss was one: the parts of the key that differed from the nearest entry."""
@@ -151,8 +169,8 @@ class GraphCache:
     def stats(self) -> Stats:
         entries, folder = self.entries(local_only=True), self._store.folder
         size = sum(entry.size for entry in entries)
-        hits, misses = self._tally.hits, self._tally.misses
-        return Stats(self.location, str(folder.path), len(entries), size, folder.max_bytes, hits, misses)
+        counts = self._tally.hits, self._tally.misses, self._tally.seconds_saved
+        return Stats(self.location, str(folder.path), len(entries), size, folder.max_bytes, *counts)
 
     def entries(self, *, local_only: bool = False) -> list[Entry]:
         """The folder's entries, most recently used first, and then the shared store's."""
@@ -228,6 +246,22 @@ def _identify(key: object) -> tuple[str, str]:
 
     digest = fingerprint(key)
     return entry_name("fingerprint", digest), f"{type(key).__name__} {digest}"
+
+
+def _verify(verify: object) -> bool:
+    if not isinstance(verify, bool):
+        raise UsageError(f"verify={verify!r} is neither True nor False", remedy="Pass one of those.")
+    setting = os.environ.get("GRAPHPICKLE_CACHE_VERIFY", "").strip().lower()
+    if setting not in (*_YES, *_NO):
+        raise UsageError(f"GRAPHPICKLE_CACHE_VERIFY is {setting!r}", remedy="Set it to 1 or 0.")
+    return verify or setting in _YES
+
+
+def _may_build(on_miss: object) -> bool:
+    choice = on_miss.strip().lower() if isinstance(on_miss, str) else on_miss
+    if choice not in ("build", "raise"):
+        raise UsageError(f"on_miss={on_miss!r} is unknown", remedy='Pass "build" or "raise".')
+    return choice == "build"
 
 
 def _secret(secret: object) -> bytes | None:

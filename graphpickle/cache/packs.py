@@ -18,12 +18,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import msgpack
 import xxhash
-import zstandard
 
 from graphpickle._format.files import PathLike, atomic_write, clean_path, file_errors
 from graphpickle.cache.entry import DamagedEntry, Entry, has_signature, is_code, is_index, signed_anew, unpack_entry
+from graphpickle.cache.keys.indexes import merge_indexes
 from graphpickle.cache.stores.store import Store
 from graphpickle.errors import Argument, CacheError, GraphPickleWarning, Phrase
 
@@ -170,7 +169,7 @@ def _add(store: Store, entry: Entry, data: bytes, local_only: bool) -> _Caveat |
                 return _Caveat.DISPLACES  # Merging would need the key behind that signature.
             if is_code(entry.kind) and not all(authentic):
                 return _Caveat.DISPLACES
-            body = _merge_indexes(*(unpack_entry(entry.name, copy)[1] for copy in [*present, data]))
+            body = merge_indexes(*(unpack_entry(entry.name, copy)[1] for copy in [*present, data]))
             data = store.seal(entry.name, entry.kind, entry.key, body, vouch=all(authentic))
         elif any(authentic) and not authentic[-1]:
             return _Caveat.DISPLACES
@@ -187,16 +186,6 @@ def _copies_here(store: Store, entry: Entry, local_only: bool) -> Iterator[bytes
             is_live = data is not None and not unpack_entry(entry.name, data)[0].expired
             if data and is_live and (not store.has_secret or store.is_authentic(entry.kind, data)):
                 yield data
-
-
-def _merge_indexes(*bodies: bytes) -> bytes:
-    rows: dict[frozenset[tuple[str, str]], object] = {}
-    for body in bodies:
-        with contextlib.suppress(zstandard.ZstdError, ValueError, TypeError, KeyError):
-            packed = zstandard.ZstdDecompressor().stream_reader(body).read(1 << 28)
-            for recipe in msgpack.unpackb(packed, unicode_errors="surrogatepass")[:64]:
-                rows.setdefault(frozenset((kind, subject) for kind, subject, _ in recipe if kind != "given"), recipe)
-    return zstandard.compress(msgpack.packb(list(rows.values())[:64], unicode_errors="surrogatepass"))
 
 
 @contextlib.contextmanager

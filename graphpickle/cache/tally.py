@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import threading
 
 log = logging.getLogger("graphpickle.cache")
 
@@ -11,7 +10,10 @@ LOGGED_REASONS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """`hits` and `misses` count this object's look-ups. `entries` and `bytes` are those of the local folder."""
+    """`hits` and `misses` count this object's look-ups. `entries` and `bytes` are those of the local folder.
+
+    `seconds_saved` is what its hits of `export` and `compile` once took to build, less what they took to load.
+    """
 
     location: str
     folder: str
@@ -20,22 +22,24 @@ class Stats:
     max_bytes: int
     hits: int
     misses: int
+    seconds_saved: float = 0.0
 
 
 class Tally:
+    """It takes no lock, which a forked child could inherit held. Under the GIL no thread switch falls within `+=`."""
+
     def __init__(self) -> None:
         self.hits = self.misses = 0
+        self.seconds_saved = 0.0
         self.reasons: list[str] = []
-        self._lock = threading.Lock()
 
-    def hit(self, label: str) -> None:
-        with self._lock:
-            self.hits += 1
+    def hit(self, label: str, seconds_saved: float = 0.0) -> None:
+        self.hits += 1
+        self.seconds_saved += seconds_saved
         log.debug("hit: %s", label)
 
     def miss(self, label: str, reasons: list[str]) -> None:
-        with self._lock:
-            self.misses += 1
-            self.reasons = reasons
+        self.misses += 1
+        self.reasons = reasons
         more = f"; and {len(reasons) - LOGGED_REASONS} more" if len(reasons) > LOGGED_REASONS else ""
         log.info("miss: %s: %s%s", label, "; ".join(reasons[:LOGGED_REASONS]), more)

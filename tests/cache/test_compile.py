@@ -14,7 +14,6 @@ from torch._dynamo.backends.common import aot_autograd
 
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.errors import UsageError
-from tests.cache.backends import CHEAP
 from tests.support.devices import EVERY_DEVICE
 from tests.support.processes import run_python
 
@@ -62,10 +61,10 @@ if workload == "llama":
 else:
     gradients = [torch.autograd.grad(run(x).sum(), list(model.parameters())) for run in (fast, model)]
     torch.testing.assert_close(*gradients)
-whole = {"traced": counters["stats"]["calls_captured"], "lowered": "torch._inductor.compile_fx" in sys.modules}
-whole["programs"] = len(programs)
 if workload != "llama":
     check(cache.compile(broken), broken, x)
+whole = {"traced": counters["stats"]["calls_captured"], "lowered": "torch._inductor.compile_fx" in sys.modules}
+whole["programs"] = len(programs)
 stats = cache.stats()
 compilers = [name for name in programs if "++" in name]
 print(json.dumps({**whole, "counts": [stats.hits, stats.misses], "compilers": compilers, "warnings": warnings}))
@@ -89,8 +88,7 @@ def test_a_new_machine_with_new_weights_runs_no_compiler(workload, graphs, devic
     assert warm["counts"] == [graphs, 0] and not warm["traced"] and not warm["compilers"]
     if device == "cpu":
         assert cold["compilers"] and not warm["programs"] and not warm["lowered"]
-    assert cold["warnings"] == warm["warnings"]
-    assert ["graph break" in warning for warning in warm["warnings"]] == [True] * (workload == "small")
+    assert cold["warnings"] == warm["warnings"] == []
 
 
 def test_new_shapes_add_variants(folder):
@@ -99,7 +97,7 @@ def test_new_shapes_add_variants(folder):
 
     for misses in (3, 0):
         cache = GraphCache(folder)
-        fast = cache.compile(function, backend=CHEAP)
+        fast = cache.compile(function, backend="aot_eager")
         for size in (3, 5, 7, 3, 30, 40):  # The second size makes the dimension dynamic.
             assert torch.equal(fast(torch.ones(size)), function(torch.ones(size)))
         assert cache.stats().misses == misses
@@ -113,7 +111,7 @@ def test_marked_inputs_get_a_dynamic_variant(folder):
 
     for inputs, expected in [([torch.ones(3), marked(3)], (0, 2)), ([marked(5), torch.ones(9)], (1, 0))]:
         cache = GraphCache(folder)
-        fast = cache.compile(torch.sum, backend=CHEAP)
+        fast = cache.compile(torch.sum, backend="aot_eager")
         assert [fast(x).item() for x in inputs] == [len(x) for x in inputs]
         assert counts(cache) == expected
 
@@ -130,7 +128,7 @@ def test_gradients_are_right_and_noted_once(folder, caplog):
     for expected in [(0, 1), (1, 0)]:
         caplog.clear()
         cache, model = GraphCache(folder), nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
-        fast = cache.compile(model, backend=CHEAP)
+        fast = cache.compile(model, backend="aot_eager")
         for _ in range(2):
             loss, weights = fast(X).sum(), list(model.parameters())
             torch.autograd.grad(loss, weights, retain_graph=True)
@@ -145,7 +143,7 @@ def test_new_weights_hit_through_parametrizations_and_nested_results(way, folder
         cache = GraphCache(folder)
         inner = GraphCache(folder).compile(nn.Linear(4, 4), backend="eager")
         model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), inner)
-        fast = cache.compile(model, backend=CHEAP) if way == "compile" else cache.export(model, (X,)).module()
+        fast = cache.compile(model, backend="aot_eager") if way == "compile" else cache.export(model, (X,)).module()
         torch.testing.assert_close(fast(X), model(X))
         assert cache.stats().hits == hits, cache.explain_miss()
 
@@ -162,7 +160,7 @@ def test_side_effects_reach_the_live_objects(folder):
     for expected in [(0, 1), (1, 0)]:
         CALLS, cache, x, log = 0, GraphCache(folder), X.clone(), {}
         HISTORY.clear()
-        result = cache.compile(function, backend=CHEAP)(x, log=log)
+        result = cache.compile(function, backend="aot_eager")(x, log=log)
         assert result["same"] is x and result["text"] == "kept" and CALLS == 5
         torch.testing.assert_close([x, HISTORY, log], [X + 1, [X + 1], {"last": (X + 1) * 2}])
         assert counts(cache) == expected
@@ -179,7 +177,7 @@ def test_inputs_that_overlap_get_their_own_variants(folder):
 
     for _ in range(2):
         cache = GraphCache(folder)
-        fast = cache.compile(function, backend=CHEAP)
+        fast = cache.compile(function, backend="aot_eager")
         for ours, theirs in zip(pairs(), pairs(), strict=True):
             assert torch.equal(fast(*ours), function(*theirs))
     assert cache.stats().misses == 0
@@ -188,7 +186,7 @@ def test_inputs_that_overlap_get_their_own_variants(folder):
 def test_the_default_device_reaches_the_trace(folder):
     for expected in [(0, 2), (2, 0)]:
         cache = GraphCache(folder)
-        fast = cache.compile(lambda: torch.ones(2) + 1, backend=CHEAP)
+        fast = cache.compile(lambda: torch.ones(2) + 1, backend="aot_eager")
         with torch.device("meta"):
             assert fast().is_meta
         assert not fast().is_meta
@@ -197,7 +195,7 @@ def test_the_default_device_reaches_the_trace(folder):
 
 def test_random_numbers_are_drawn_at_every_call(folder):
     for function in (lambda x: x + torch.rand(4), lambda x: x + random.random()):
-        calls = [GraphCache(folder).compile(function, backend=CHEAP) for _ in range(2)]
+        calls = [GraphCache(folder).compile(function, backend="aot_eager") for _ in range(2)]
         assert len({fast(X).sum().item() for fast in calls * 2}) == 4
 
 
@@ -208,18 +206,17 @@ def test_a_function_without_tensor_work(folder):
         assert counts(cache) == expected
 
 
-def test_a_graph_break_is_one_line_and_fullgraph_refuses_it(cache, warnings_logged, capsys):
+def test_a_graph_break_is_cached_and_fullgraph_refuses_it(cache, warnings_logged, capsys):
     def function(x):
         print("between")
         return x + 1 if x.sum() > 0 else x - 1
 
     with pytest.raises(torch._dynamo.exc.Unsupported):
         cache.compile(function, backend="eager", fullgraph=True)(X)
-    fast = cache.compile(function, backend=CHEAP)
+    fast = cache.compile(function, backend="aot_eager")
     torch.testing.assert_close([fast(X), fast(-X), fast(X)], [X + 1, -X - 1, X + 1])
     assert capsys.readouterr().out == "between\n" * 3
-    [warning] = warnings_logged()
-    assert "graph break" in warning
+    assert warnings_logged() == []
 
 
 def test_a_mistaken_call_raises_and_spoils_nothing(cache, warnings_logged):

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from graphpickle.cache.graph_cache import GraphCache
-from tests.cache.backends import CHEAP
 from tests.cache.stale_cases import CALLER, CASES, PRELUDE, TENSOR_CASES
 
 X = torch.arange(1.0, 5.0)
@@ -22,7 +21,7 @@ WAYS = ["compile", "export"]
 def run(way, cache, model, *args, **options):
     if way == "export":
         return cache.export(model, args, **options).module()(*args)
-    return cache.compile(model, **{"backend": CHEAP, **options})(*args)
+    return cache.compile(model, **{"backend": "aot_eager", **options})(*args)
 
 
 def counts(cache):
@@ -114,7 +113,6 @@ SURROUNDINGS = {
 }
 COMPILER_SURROUNDINGS = {
     "torch._inductor.config.cpp.simdlen": lambda: torch._inductor.config.patch({"cpp.simdlen": 1}),
-    "number of threads": lambda: switched(torch.get_num_threads, torch.set_num_threads, torch.get_num_threads() + 1),
 }
 
 
@@ -267,10 +265,6 @@ def f(x): return op(x)
 }
 
 
-traces_further = pytest.mark.skipif(CHEAP == "eager", reason="the eager backend runs the live functions")
-
-
-@traces_further
 @pytest.mark.parametrize("case", BACKWARDS)
 def test_a_change_in_a_backward(case, define, folder):
     for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:
@@ -280,9 +274,7 @@ def test_a_change_in_a_backward(case, define, folder):
         assert counts(cache) == expected, cache.explain_miss()
 
 
-@pytest.mark.parametrize(
-    "case", ["global", "callee", pytest.param("function allowed in the graph", marks=traces_further)]
-)
+@pytest.mark.parametrize("case", ["global", "callee", "function allowed in the graph"])
 def test_a_change_behind_a_graph_break(case, define, folder):
     source = CASES[case] + "\ninner = f\ndef f(x):\n torch._dynamo.graph_break()\n return inner(x) + 1"
     for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:

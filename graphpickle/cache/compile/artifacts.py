@@ -1,6 +1,6 @@
-"""A backend's result as bytes. These are pickles, so only authentic entries may reach `unpack`."""
+"""What the entries of graphs and frames hold. These are pickles, so only authentic entries may reach `unpack`."""
 
-import contextlib
+import dataclasses
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -8,50 +8,57 @@ from typing import Any
 import torch
 import zstandard
 
-from graphpickle.cache.compile.torch_private.backends import Backend, storable_form
-from graphpickle.cache.keys.origins import is_toolchain
-from graphpickle.cache.keys.reads import Reads
-from graphpickle.cache.keys.torch_private.values import graph_nodes, operator_definition
-from graphpickle.options import Options
+from graphpickle.cache.compile.torch_private.backends import Backend, Bundle, CustomResult
+from graphpickle.cache.compile.torch_private.bytecode import Bytecode
+from graphpickle.cache.compile.torch_private.hooking import Skip
+from graphpickle.cache.payloads import dump_bare_graph, load_bare_graph
+
+KIND = "compiled"
 
 
-def pack(compiled: Callable[..., Any] | None, companion: object) -> bytes:
-    form: Any = None if compiled is None else storable_form(compiled)
-    if isinstance(form, torch.fx.GraphModule):
-        from graphpickle.pickler import dumps
-
-        form = dumps(form, Options(node_metadata_key_filter=lambda key: False))
-    return zstandard.compress(pickle.dumps((form, companion)))
-
-
-def unpack(body: bytes, backend: Backend) -> tuple[Callable[..., Any] | None, Any]:
-    form, companion = pickle.loads(zstandard.decompress(body))
-    if isinstance(form, bytes):
-        from graphpickle.cache.payloads import load_trusting
-
-        return load_trusting(form, meta=False).forward, companion
-    return None if form is None else backend.restore(form), companion
+@dataclasses.dataclass
+class StoredGraph:
+    result: bytes
+    """Apart, since it is not loaded if the graph is in use already."""
+    conditions: str
+    """What the result assumes of the symbolic sizes."""
+    mutates_inputs: bool
+    lines: list[str]
+    aten_lines: list[str] | None
+    """Only where the backend ran code of the user's that is in the graph."""
+    seconds: float
 
 
-def compile_watched(backend: Backend, graph: torch.fx.GraphModule, inputs: list[Any], reads: Reads) -> Any:
-    """Run the backend, noting the devices that it builds for and any user code that it traces in its turn."""
-    reads.add_devices(graph)
-    subclasses = any(not is_toolchain(type(value).__module__) for value in inputs)
-    # Watching slows a compiler down, so it is left out where only torch's own code can run.
-    watch = subclasses or foreign_targets(graph) or not isinstance(backend.choice, str)
-    with reads.watching() if watch else contextlib.nullcontext():
-        return backend.compile_storable(graph, inputs)
+@dataclasses.dataclass
+class StoredFrame:
+    code: Bytecode | Skip
+    graph: str | None
+    """The name of the graph's entry."""
+    live_tensors: list[str]
+    """The paths of the tensors that the graph takes after its other inputs."""
+    is_whole_call: bool
+    sizes_seen: dict[str, Any]
+    seconds: float
+
+    @property
+    def is_counted(self) -> bool:
+        """Hits and misses are those of graphs and of whole calls. A frame that only leads to others does not count."""
+        return self.graph is not None or self.is_whole_call
 
 
-def foreign_targets(graph: torch.fx.GraphModule) -> list[Any]:
-    """The custom operators and the functions outside torch that the graph calls."""
-    found = []
-    for target in dict.fromkeys(node.target for node in graph_nodes(graph) if node.op == "call_function"):
-        definition = operator_definition(target)
-        if definition is None:
-            foreign = not is_toolchain(getattr(target, "__module__", None) or "torch")
-        else:
-            foreign = "::" in definition[0] and not definition[0].startswith(("aten::", "prims::"))
-        if foreign:
-            found.append(target)
-    return found
+def pack(stored: object) -> bytes:
+    return zstandard.compress(pickle.dumps(stored))
+
+
+def unpack(body: bytes) -> Any:
+    return pickle.loads(zstandard.decompress(body))
+
+
+def pack_result(form: Bundle | CustomResult | torch.fx.GraphModule) -> bytes:
+    return pickle.dumps(dump_bare_graph(form) if isinstance(form, torch.fx.GraphModule) else form)
+
+
+def unpack_result(result: bytes, backend: Backend) -> Callable[..., Any]:
+    form = pickle.loads(result)
+    compiled = load_bare_graph(form).forward if isinstance(form, bytes) else backend.restore(form)
+    return lambda *args: compiled(*args)  # A function, which can be referred to weakly.

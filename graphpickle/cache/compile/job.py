@@ -1,51 +1,36 @@
-"""What one call of `GraphCache.compile` was asked to do."""
+"""What one call of `GraphCache.compile`, or of torch.compile under an active cache, was asked to do."""
 
-import contextlib
+import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 from graphpickle.cache.compile.torch_private.backends import Backend
-from graphpickle.cache.keys.describe import Describer
-from graphpickle.cache.keys.environment import environment, identify, setting_text
-from graphpickle.cache.keys.torch_private.values import Uncacheable
-from graphpickle.cache.keys.variants import Variants
-from graphpickle.cache.stores.store import Store
-from graphpickle.cache.tally import Tally
-
-log = logging.getLogger("graphpickle.cache")
+from graphpickle.cache.keys import Uncacheable
+from graphpickle.cache.keys.environment import described_settings, environment
+from graphpickle.cache.keys.probes import Prober
+from graphpickle.cache.keys.torch_private import patches
+from graphpickle.cache.policy import Policy
 
 
+@dataclasses.dataclass
 class Job:
-    def __init__(self, store: Store, tally: Tally, model: Any, options: Mapping[str, Any]) -> None:
-        self.store, self.tally, self.options = store, tally, options
-        self.label, self.family = identify(model)
-        self.dynamic = options.get("dynamic")
-        self.backend = Backend(options.get("backend"), options.get("mode"), options.get("options"), self.dynamic)
-        self._said: set[str] = set()
+    policy: Policy
+    backend: Backend
+    label: str | None = None
+    """The name of the model. Without one, each frame goes by its own."""
+    variant_limit: int | None = None
+    splits_for_ddp: bool = False
 
-    def variants(self, family: str, describe: Describer, given: Mapping[str, str]) -> Variants:
-        mode = self.options.get("mode") or "default"
-        arguments = {"backend": self.backend.choice, "mode": mode, "dynamic": self.dynamic}
-        arguments |= {f"options[{name!r}]": value for name, value in (self.options.get("options") or {}).items()}
-        described = {f"argument {name}": setting_text(value, describe) for name, value in arguments.items()}
-        parts = {**environment(describe, compiled=True), **described, **given}
-        return Variants(self.store, "compiled", self.label, family, parts)
+    def give_surroundings(self, prober: Prober) -> None:
+        describe = prober.describe
+        with prober.giving("the surroundings") as parts:
+            parts |= environment(describe, compiled=True) | described_settings(self.backend.arguments(), describe)
+            if self.backend.name != "eager":
+                parts["what is registered with the compiler"] = describe(patches.compiler_registrations(set()))
 
-    def say_once(self, level: int, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.log(level, "%s %s", self.label, message)
-
-    @contextlib.contextmanager
-    def storing(self) -> Iterator[None]:
-        """Failing to store a result is no reason to lose it."""
-        try:
-            yield
-        except Exception as error:
-            self.say_once(logging.WARNING, f"is compiled but not cached: {brief(error)}")
+    def say_once(self, label: str, message: str, level: int = logging.WARNING) -> None:
+        self.policy.say_once(level, f"{label} {message}")
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")
     return first_line if isinstance(error, Uncacheable) else f"{type(error).__name__}: {first_line}"

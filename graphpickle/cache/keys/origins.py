@@ -5,21 +5,29 @@ import hashlib
 import os
 import sys
 import sysconfig
-from types import CodeType
+from collections.abc import Mapping
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 # What these packages do is settled by the versions of Python and torch, or does not reach a trace.
 _TOOLCHAIN = frozenset(
     {"torch", "functorch", "torchgen", "sympy", "mpmath", "numpy", "networkx", "optree", "triton", "jinja2"}
     | {"markupsafe", "typing_extensions", "filelock", "setuptools", "pkg_resources", "packaging", "tabulate", "tqdm"}
-    | {"_distutils_hack", "_pytest", "pluggy", "coverage", "debugpy", "IPython", "ipykernel", "graphpickle"}
+    | {"_distutils_hack", "_pytest", "pluggy", "coverage", "debugpy", "IPython", "ipykernel", "graphpickle", "msgpack"}
 )
+_CALLABLES = frozenset({FunctionType, functools.partial, staticmethod, classmethod})
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE_FOLDERS = ("site-packages", "dist-packages", os.path.basename(sysconfig.get_path("purelib")))
 
 
 def is_installed(file: str) -> bool:
     return any(folder in _SITE_FOLDERS for folder in file.split(os.sep))
+
+
+def is_users(module: object) -> bool:
+    """Whether a module is the user's own, which no version number settles."""
+    namespace = getattr(module, "__dict__", {})
+    return not is_toolchain(namespace.get("__name__")) and not is_installed(str(namespace.get("__file__")))
 
 
 def is_toolchain(module_name: object) -> bool:
@@ -38,6 +46,32 @@ def registered_name(namespace: dict[str, Any]) -> str | None:
     """The name of the imported module whose globals these are, by which another process can find them."""
     name = namespace.get("__name__")
     return name if isinstance(name, str) and getattr(sys.modules.get(name), "__dict__", None) is namespace else None
+
+
+def foreign_functions(namespace: Mapping[str, Any]) -> dict[str, Any]:
+    """What has been patched into a class or module of the toolchain."""
+    return {
+        name: value
+        for name, value in list(namespace.items())
+        if type(value) in _CALLABLES and is_foreign_function(value)
+    }
+
+
+def is_foreign_function(value: Any) -> bool:
+    while type(value) in _CALLABLES and type(value) is not FunctionType:
+        value = value.func if type(value) is functools.partial else value.__func__
+    return type(value) is FunctionType and not is_toolchain(registered_name(value.__globals__) or "torch")
+
+
+def stand_ins(namespace: Mapping[str, Any]) -> dict[str, str]:
+    """What a namespace of torch holds under another name than its own."""
+    return {
+        name: f"{value.__module__}.{value.__qualname__}"
+        for name, value in list(namespace.items())
+        if isinstance(value, type | FunctionType | BuiltinFunctionType)
+        and not name.startswith("_")
+        and value.__name__ != name
+    }
 
 
 def nested_codes(code: CodeType) -> list[CodeType]:

@@ -1,285 +1,312 @@
-"""Watches Python code that runs during a trace, to learn which globals, variables and source files it depends on.
+"""Collects the probes that one trace needs: for the code that ran or was inlined, and for all that it could reach."""
 
-A probe is a pair of strings that says how to observe one of them again, in any process.
-"""
-
-import builtins
-import contextlib
-import cProfile
-import dis
-import gc
-import importlib
-import importlib.util
+import json
+import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
 
-from graphpickle.cache.keys.describe import Describer, foreign_functions, is_immutable
+from graphpickle.cache.keys import Uncacheable, memos, words
+from graphpickle.cache.keys.describe import CHECKPOINT_NAMES, Describer, Reach, is_immutable
+from graphpickle.cache.keys.indexes import GIVEN, Parts, Probe
+from graphpickle.cache.keys.mentions import Mention, mentions, strings_in
 from graphpickle.cache.keys.origins import (
     code_digest,
     digest,
     is_installed,
     is_toolchain,
+    is_users,
     nested_codes,
     registered_name,
 )
-from graphpickle.cache.keys.torch_private import state as compile_state
-from graphpickle.cache.keys.torch_private.values import Uncacheable, first_of_each, graph_nodes
+from graphpickle.cache.keys.probes import Prober, described_answers
+from graphpickle.cache.keys.torch_private import operators, state, tracers, values
 
-Probe = tuple[str, str]
+MADE_FAKE = "weights and inputs"
+"""The title of the given tensors that the tracer replaces by fakes, so that their elements never count."""
 
-_ENVIRON_LOOKUP = type(os.environ).__getitem__.__code__
-_ENVIRON_LISTING = type(os.environ).__iter__.__code__
-# Globals of the toolchain that give a model more than the versions settle.
-_SURROUNDINGS = {
-    "sys:argv": lambda: list(sys.argv),
-    "os:cpu_count": os.cpu_count,
-    "torch:get_num_threads": torch.get_num_threads,
-}
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
-_REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__"})
-
-
-def observe(probe: Probe, describe: Describer, may_import: bool) -> str:
-    kind, subject = probe
-    if kind == "environment variable":
-        return describe(os.environ.get(subject))
-    if kind == "the whole environment":
-        return describe(sorted(os.environ.items()))
-    if kind == "global" and subject in _SURROUNDINGS:
-        return describe(_SURROUNDINGS[subject]())
-    if kind == "device":
-        return compile_state.device_model(subject)
-    if kind == "which are one object among":
-        places = (place.partition(":") for place in subject.split())
-        return str(first_of_each(*(vars(sys.modules[module])[name] for module, _, name in places)))
-    module_name, _, name = subject.partition(":")
-    module = sys.modules.get(module_name)
-    if module is None:
-        if not may_import:
-            return "not imported"
-        module = importlib.import_module(module_name)
-    if kind == "source file of":
-        return f"#{digest(Path(str(module.__file__)).read_bytes())}"
-    if kind == "version of":
-        return str(vars(module).get("__version__"))
-    if kind == "every global of":
-        return describe(module)
-    namespace = vars(module)
-    if is_toolchain(module_name):  # Tracers swap these as they work, so only a user's patch counts.
-        return describe(foreign_functions({name: namespace.get(name)}).get(name))
-    if isinstance(namespace.get(name), ModuleType):  # What is read from it has probes of its own.
-        return f"module {namespace[name].__name__}"
-    if name in namespace:
-        return describe(namespace[name])
-    builtin = vars(builtins).get(name)
-    is_users = name in vars(builtins) and (not callable(builtin) or foreign_functions({name: builtin}))
-    return f"builtin {describe(builtin)}" if is_users else "undefined"
+_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_READS_OWN_GLOBALS = frozenset({"globals", "eval", "exec"})
+_READS_ANY_GLOBALS = frozenset({"__globals__", "f_globals", "getmodule", "__import__"})
+_READS_LOG_LEVEL = frozenset({"isEnabledFor", "getEffectiveLevel", "level", "disabled"})
+_READS_RANK = frozenset({"rank", "_rank", "_coordinate_on_dim"})
 
 
 class Reads:
-    """A global is described when the first function that names it starts, before the trace can change it.
+    """A global is described when the first function that names it starts, before the trace can change it."""
 
-    With `guarded`, the caller has Dynamo's guards on what the code that Dynamo inlines reads.
-    """
-
-    def __init__(self, describe: Describer, guarded: bool = False) -> None:
-        self.observed: dict[Probe, str] = {}
+    def __init__(self, prober: Prober) -> None:
+        self.prober = prober
+        self.observed: Parts = {}
         self.executed: dict[CodeType, str | None] = {}
-        """Code outside the toolchain, with the name of its module."""
-        self._inlined: dict[CodeType, str | None] = {}
-        self._describe, self._guarded = describe, guarded
-        self._objects: dict[str, object] = {}
+        """Code outside the toolchain that ran, with the name of its module."""
+        self.inlined: dict[CodeType, str | None] = {}
+        """Code outside the toolchain that Dynamo interpreted, and whose reads it guards."""
+        self.abandoned: dict[CodeType, str | None] = {}
+        """Code that Dynamo entered before it started again. It decided only where the graph breaks."""
+        self.names: set[str] = set()
+        self.strings: set[str] = set()
+        self.operators: set[str] = set()
+        self.reads_elements = False
+        """Whether the trace may have read the elements of a real tensor."""
         self._problem: str | None = None
-        self._settled: dict[int, CodeType] = {}
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        settled, on_call = self._settled, self._on_call
-
-        def hook(frame: FrameType, event: str, _argument: object) -> None:
-            if event == "call" and id(frame.f_code) not in settled:
-                on_call(frame)
-
-        compile_state.hide_from_dynamo(hook.__code__)
-        previous = sys.getprofile()
-        sys.setprofile(hook)
-        try:
-            yield
-        finally:
-            if sys.getprofile() is not hook:
-                self._problem = "a profiler started during the trace"
-            if isinstance(previous, cProfile.Profile):
-                previous.enable()
-            else:
-                sys.setprofile(previous)
+        self._afterwards: dict[Probe, None] = {}
+        self._unimported: list[tuple[Mention, CodeType]] = []
+        self._imports: set[str] = set()
+        self._sees_imports = False
+        self._objects: dict[str, object] = {}
+        self._remembered: dict[str, dict[str, str]] = {}
+        for reach in list(prober.reaches.values()):
+            self._note_memos(reach)
 
     def add(self, probe: Probe) -> None:
         if probe not in self.observed:
-            self.observed[probe] = observe(probe, self._describe, may_import=False)
-            module, _, name = probe[1].partition(":")
-            if probe[0] == "global" and not is_toolchain(module):
-                value = vars(sys.modules[module]).get(name)
-                if not (is_immutable(value) or callable(value) or isinstance(value, ModuleType)):
-                    self._objects[probe[1]] = value
+            self.observed[probe] = self.prober(probe)
+            if probe in self.prober.reaches:
+                self._note_memos(self.prober.reaches[probe])
 
-    def add_devices(self, graph: torch.fx.GraphModule) -> None:
-        for node in graph_nodes(graph):
+    def add_afterwards(self, probe: Probe) -> None:
+        """For what the tracers themselves change while they work."""
+        self._afterwards[probe] = None
+
+    def refuse(self, problem: str) -> None:
+        self._problem = self._problem or problem
+
+    def runs(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Note code whose reads nothing guards."""
+        module = self.executed[code] = registered_name(namespace)
+        found = self._note_words(code, namespace)
+        if module and not _READS_OWN_GLOBALS.isdisjoint(code.co_names):
+            self.passes_on(sys.modules[module])
+        if not _READS_ANY_GLOBALS.isdisjoint(code.co_names):
+            self._reads_any_module(code)
+        for mention in found:
+            if mention.module is not None:
+                self._unimported.append((mention, code))
+            elif module:
+                self._follow(sys.modules[module], mention, code)
+        self.after_import()
+
+    def interprets_unguarded(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if code not in self.executed and not is_toolchain(namespace.get("__name__")):
+            self.inlines(code, namespace)
+            self.runs(code, namespace)
+            self.reads_elements = True
+
+    def inlines(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if is_toolchain(namespace.get("__name__")) or code.co_filename.startswith(_PACKAGE):
+            self.names.update(code.co_names)
+        elif code not in self.inlined:
+            module = self.inlined[code] = registered_name(namespace)
+            for mention in self._note_words(code, namespace):
+                # Dynamo does not guard against a new global that hides a builtin.
+                if module and mention.module is None and mention.names[0] not in namespace:
+                    self.add(("global", f"{module}:{mention.names[0]}"))
+
+    def after_import(self) -> None:
+        waiting, self._unimported = self._unimported, []
+        for mention, code in waiting:
+            module = sys.modules.get(str(mention.module))
+            if module is None or _awaits_submodule(module, mention):
+                self._unimported.append((mention, code))
+            else:
+                self._follow(module, mention, code)
+
+    def imports(self, name: str) -> None:
+        self._imports.add(name)
+
+    def passes_on(self, module: ModuleType) -> None:
+        """The trace holds a module as a value, so it may read anything in it."""
+        if name := registered_name(vars(module)):
+            self.add(("every global of", name))
+
+    def calls(self, graph: torch.fx.GraphModule) -> None:
+        """Note the operators and the devices of a graph."""
+        for node in values.graph_nodes(graph):
+            if name := values.operator_name(node.target):
+                self.operators.add(name.partition(".")[0])
             value = node.meta.get("example_value", node.meta.get("val"))
             for item in value if isinstance(value, tuple | list) else [value]:
                 if isinstance(item, torch.Tensor) and item.device.type not in ("cpu", "meta"):
                     self.add(("device", str(item.device)))
 
-    def finish(self) -> dict[Probe, str]:
-        """Pin by its source file any code that no description covers. Call this after describing the rest."""
+    def word_list(self, *, strings_only: bool = False) -> str:
+        """Add the probe that holds the words of the trace, and return the end of a subject that refers to it."""
+        hashes = words.packed(self.strings if strings_only else self.strings | self.names | {"__getattr__"})
+        title = digest(hashes)[:8]
+        self.add(("words", f"{title} | {hashes}"))
+        return f" | {title}"
+
+    def reach(self) -> Reach:
+        total = Reach()
+        for probe in self.holders():
+            total.include(self.prober.reaches[probe])
+        return total
+
+    def finish(self, live: Collection[int] = ()) -> Parts:
+        """Call this after the trace, and after adding all other probes. `live` has the ids of the tensors to bind."""
         if self._problem:
             raise Uncacheable(self._problem)
-        modules = {**self._inlined, **self.executed}
-        inner = {found for code in modules for found in nested_codes(code)[1:]}
-        for code, module in modules.items():
+        for mention, code in self._unimported:
+            if module := sys.modules.get(str(mention.module)):
+                self._follow(module, mention, code)
+        self._add_absences()
+        for probe in self._afterwards:
+            self.add(probe)
+        self._add_reached()
+        self._pin_code()
+        self._add_contents(live)
+        if len(self._objects) > 1:
+            self.observed["which are one object among", " ".join(self._objects)] = str(
+                values.first_of_each(*self._objects.values())
+            )
+        # Importing may define operators and fill in modules, so a look-up does it first.
+        return dict(sorted(self.observed.items(), key=lambda item: item[0][0] != "import of"))
+
+    def _note_words(self, code: CodeType, namespace: dict[str, Any]) -> tuple[Mention, ...]:
+        found, imported = mentions(code, namespace.get("__package__"))
+        self.names.update(code.co_names)
+        self.strings.update(strings_in(code.co_consts))
+        self._imports.update(name for name in imported if name in sys.modules)
+        return found
+
+    def _follow(self, module: ModuleType, mention: Mention, code: CodeType) -> None:
+        """Add a probe for each step of a mention that leads out of a module."""
+        for name in mention.names:
+            owner = registered_name(vars(module))
+            if owner is None or values.is_operator_namespace(module):
+                return  # What led to it has described all of it.
+            place, value = f"{owner}:{name}", vars(module).get(name)
+            if value is sys.modules:
+                self._sees_imports = True
+                if mention.constant is None:
+                    self._reads_any_module(code)
+                elif found := sys.modules.get(str(mention.constant)):
+                    self.passes_on(found)
+                return
+            if is_toolchain(owner):
+                self.add_afterwards(("global", place))
+            else:
+                self.add(("global", place))
+                if not (is_immutable(value) or callable(value) or isinstance(value, ModuleType)):
+                    self._objects[place] = value
+            if not isinstance(value, ModuleType):
+                return
+            module = value
+        self.passes_on(module)
+
+    def _reads_any_module(self, code: CodeType) -> None:
+        """An installed library that does this is looking for its own modules."""
+        if not is_installed(code.co_filename):
+            for module in list(sys.modules.values()):
+                if isinstance(module, ModuleType) and is_users(module):
+                    self.passes_on(module)
+
+    def _note_memos(self, reach: Reach) -> None:
+        for place in reach.memoized - self._remembered.keys():
+            self._remembered[place] = dict(described_answers(memos.at(place), self.prober.describe))
+
+    def _add_absences(self) -> None:
+        for name in sorted(self._imports):
+            if not is_toolchain(name) and name != "__main__":
+                self.observed["import of", name] = "possible" if sys.modules.get(name) else self._failed_import(name)
+        if self._sees_imports:
+            self.add(("imported modules", self.word_list(strings_only=True)))
+        if self.inlined or "ops" in self.names:
+            self.add(("custom operators", self.word_list()))
+        if self.inlined:  # Dynamo folds or inlines the calls that would show a read.
+            self.add(("environment variables", self.word_list(strings_only=True)))
+        if state.is_distributed() and not _READS_RANK.isdisjoint(self.names):
+            self.add(("rank", ""))
+
+    def _failed_import(self, name: str) -> str:
+        self.prober.may_import = True
+        return self.prober(("import of", name))
+
+    def _add_reached(self) -> None:
+        """What descriptions only named. Describing that may name more."""
+        count = None
+        while count != len(self.observed):
+            count, reach = len(self.observed), self.reach()
+            for name in sorted(filter(operators.is_custom, reach.operators | self.operators)):
+                self.add(("operator", name))
+            for name in reach.libraries if self.executed else ():
+                self.add(("members of", name + self.word_list()))
+        for place in sorted(reach.memoized) if self.executed else ():
+            self._add_answers(place)
+
+    def _add_answers(self, place: str) -> None:
+        before = self._remembered[place]
+        # Describers remember, and the one that has seen the earlier answers has not seen what the trace did to them.
+        worked_out = described_answers(memos.at(place), Describer()).items()
+        calls = sorted({**{call: text for call, text in worked_out}, **dict.fromkeys(before)}.items())
+        if calls:
+            texts = [before.get(call, text) for call, text in calls]
+            self.observed["remembered answers of", f"{place} | {json.dumps(calls)}"] = digest(repr(texts))
+
+    def _pin_code(self) -> None:
+        """Pin by its source file any code that no description covers."""
+        traced = {**self.inlined, **self.executed}
+        covered = self.reach().codes.union(*(nested_codes(code)[1:] for code in {**self.abandoned, **traced}))
+        for code, module in {**self.abandoned, **traced}.items():
             if module and is_installed(code.co_filename) and module.partition(".")[0] in sys.modules:
                 self.add(("version of", module.partition(".")[0]))
-            if code not in self._describe.reached and code not in inner:
-                self._pin_source(code, module)
-        if len(self._objects) < 2:
-            return self.observed
-        sameness = ("which are one object among", " ".join(self._objects))
-        return {**self.observed, sameness: str(first_of_each(*self._objects.values()))}
+            if code in covered or (module != "__main__" and not os.path.isfile(code.co_filename)):
+                continue  # Code without a file was generated by exec, from code that is covered in its own right.
+            if module and (is_installed(code.co_filename) or _file_defines(module, code, code in traced)):
+                self.add(("source file of", module))
+            elif code in traced:
+                raise Uncacheable(
+                    f"a later process could not check that {code.co_name} in {code.co_filename} is unchanged"
+                )
 
-    def _pin_source(self, code: CodeType, module: str | None) -> None:
-        if module != "__main__" and not os.path.isfile(code.co_filename):
-            return  # Generated by exec, from code that is covered in its own right.
-        if not module or not (is_installed(code.co_filename) or _file_defines(module, code)):
-            raise Uncacheable(f"a later process could not check that {code.co_name} in {code.co_filename} is unchanged")
-        self.add(("source file of", module))
+    def _add_contents(self, live: Collection[int]) -> None:
+        """Key the content that descriptions left out, wherever the trace may have used it."""
+        at_hand = self.names | self.strings
+        reads_elements = self.reads_elements or tracers.suspends_tracing(self.names)
 
-    def _on_call(self, frame: FrameType) -> None:
-        code, namespace = frame.f_code, frame.f_globals
-        try:
-            if code is _ENVIRON_LOOKUP or code is _ENVIRON_LISTING:
-                if _asked_by_model(frame) and not _is_incidental(frame):
-                    is_one = code is _ENVIRON_LOOKUP
-                    self.add(
-                        ("environment variable", frame.f_locals["key"]) if is_one else ("the whole environment", "")
-                    )
-                return
-            if inlined := compile_state.code_entering_dynamo(frame):
-                code, namespace = inlined
-                if self._guarded:
-                    self._note_inlined(code, namespace)
-                    return
-            if is_toolchain(namespace.get("__name__")):
-                self._settled[id(code)] = code
-            elif not _is_incidental(frame):
-                if module := registered_name(namespace):
-                    self._read_globals(code, module)
-                self._settled[id(code)] = code
-                self.executed[code] = module
-        except Exception as error:  # It must not surface inside the traced code.
-            self._problem = str(error) if isinstance(error, Uncacheable) else f"{code.co_name}: {error!r}"
-            self._settled[id(code)] = code
+        def counts(item: object) -> bool:
+            if isinstance(item, torch.Tensor):
+                return bool(self.executed) and (reads_elements or id(item) not in live)
+            return not at_hand.isdisjoint(_READS_LOG_LEVEL if isinstance(item, logging.Logger) else CHECKPOINT_NAMES)
 
-    def _note_inlined(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        if code in self._inlined or is_toolchain(namespace.get("__name__")) or code.co_filename.startswith(_PACKAGE):
-            return
-        module = self._inlined[code] = registered_name(namespace)
-        # Dynamo does not guard against a new global that hides a builtin.
-        for name in _global_names(dis.get_instructions(code)) if module else ():
-            if name not in namespace:
-                self.add(("global", f"{module}:{name}"))
+        holders = []
+        for holder in self.holders():
+            left_out = self.prober.left_out(holder)
+            positions = [position for position, item in enumerate(left_out) if counts(item)]
+            if positions and holder != (GIVEN, MADE_FAKE):
+                self.add(("contents of", f"{holder[1].partition(' | ')[0]} | {json.dumps([*holder, positions])}"))
+            if any(map(torch.is_tensor, left_out)):
+                holders.append(holder)
+        if holders and self.executed:
+            self.add(("tensors that share memory", f" | {json.dumps(holders)}"))
 
-    def _read_globals(self, code: CodeType, module_name: str) -> None:
-        namespace = vars(sys.modules[module_name])
-        instructions = list(dis.get_instructions(code))
-        modules = _imported_by(instructions, namespace)
-        for name in _global_names(instructions):
-            self.add(("global", f"{module_name}:{name}"))
-            if isinstance(namespace.get(name), ModuleType):
-                modules.append(namespace[name])
-        if "globals" in code.co_names or "eval" in code.co_names:
-            self._read_whole(sys.modules[module_name])
-        # Any name that the code mentions may be an attribute of any module that it holds.
-        names = sorted({*code.co_names, *(value for value in code.co_consts if isinstance(value, str))})
-        for module in modules:
-            if registered_name(vars(module)) is None:
-                raise Uncacheable(f"{code.co_name} uses the module {module.__name__}, which is not in sys.modules")
-            if _REFLECTION.intersection(code.co_names):
-                self._read_whole(module)
-            for name in names:
-                if name in vars(module):
-                    self.add(("global", f"{module.__name__}:{name}"))
-                    value = vars(module)[name]
-                    if isinstance(value, ModuleType) and value not in modules and registered_name(vars(value)):
-                        modules.append(value)
-
-    def _read_whole(self, module: ModuleType) -> None:
-        if not is_toolchain(module.__name__):
-            self.add(("every global of", module.__name__))
+    def holders(self) -> list[Probe]:
+        """The probes and the given parts whose descriptions have a reach."""
+        return [probe for probe in self.prober.reaches if probe[0] == GIVEN or probe in self.observed]
 
 
-def _global_names(instructions: Iterable[dis.Instruction]) -> list[str]:
-    return sorted({step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+def _awaits_submodule(module: ModuleType, mention: Mention) -> bool:
+    """Whether an import that has not run yet could still add a step of the mention to a package."""
+    for name in mention.names:
+        if name not in vars(module):
+            return "__path__" in vars(module)
+        module = vars(module)[name]
+        if not isinstance(module, ModuleType):
+            break
+    return False
 
 
-def _imported_by(instructions: list[dis.Instruction], namespace: dict[str, Any]) -> list[ModuleType]:
-    """The modules that a function imports in its body."""
-    modules, steps = [], [step for step in instructions if step.opname != "EXTENDED_ARG"]
-    for index, step in enumerate(steps):
-        if step.opname == "IMPORT_NAME":
-            name = importlib.util.resolve_name(
-                "." * steps[index - 2].argval + step.argval, namespace.get("__package__")
-            )
-            modules += [name, name.partition(".")[0], *(f"{name}.{part}" for part in steps[index - 1].argval or ())]
-    return [sys.modules[name] for name in dict.fromkeys(modules) if sys.modules.get(name)]
-
-
-def _file_defines(module: str, code: CodeType) -> bool:
-    """Whether the file still holds the code that runs, and that code has no closure, which a file cannot pin."""
+def _file_defines(module: str, code: CodeType, whole: bool) -> bool:
+    """Whether the file still holds the code. With `whole`, it must have no closure, which a file cannot pin."""
     try:
         compiled = compile(Path(str(sys.modules[module].__file__)).read_bytes(), module, "exec", dont_inherit=True)
     except (AttributeError, OSError, SyntaxError, ValueError):
         return False
-    return set(code.co_freevars) <= {"__class__"} and code_digest(code) in map(code_digest, nested_codes(compiled))
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """The callers of `frame`, up to the call into the cache."""
-    while frame and not str(frame.f_globals.get("__name__")).startswith("graphpickle."):
-        yield frame
-        frame = frame.f_back
-
-
-def _is_incidental(frame: FrameType) -> bool:
-    """Whether a frame runs for an import, a log message, the garbage collector or a search through every module."""
-    collector_callbacks = [_code_of(callback) for callback in gc.callbacks]
-    return any(
-        caller.f_code.co_name in ("_find_and_load", "__del__", "_showwarnmsg")
-        or caller.f_code in collector_callbacks
-        or caller.f_globals.get("__name__") == "logging"
-        or _answers_a_search(caller)
-        for caller in _stack(frame)
-    )
-
-
-def _code_of(callback: Any) -> CodeType | None:
-    """Of a function, a method, a partial or a callable object."""
-    function = getattr(callback, "func", callback)
-    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-
-
-def _answers_a_search(frame: FrameType) -> bool:
-    """Pickle and inspect ask every imported module for attributes, which wakes those that load lazily."""
-    if frame.f_code.co_name not in ("__getattr__", "__getattribute__") or not frame.f_back:
-        return False
-    asked = frame.f_locals.get(frame.f_code.co_varnames[0])  # a module, or a name if the function is the module's
-    return issubclass(type(asked), ModuleType | str) and is_toolchain(frame.f_back.f_globals.get("__name__"))
-
-
-def _asked_by_model(frame: FrameType) -> bool:
-    modules = (caller.f_globals.get("__name__") for caller in _stack(frame))
-    return not is_toolchain(next((name for name in modules if name not in ("os", "collections.abc")), "os"))
+    is_closed = not whole or set(code.co_freevars) <= {"__class__"}
+    return is_closed and code_digest(code) in map(code_digest, nested_codes(compiled))

@@ -3,10 +3,10 @@
 import contextlib
 import copy
 import dataclasses
-import importlib
+import functools
 import random
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,12 +17,15 @@ from torch._dynamo.aot_compile_types import SerializableCallable
 from torch._dynamo.utils import get_metrics_context
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
 from torch._guards import TracingContext, tracing
-from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.output_code import CompiledFxGraph, OutputCode
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
 
 from graphpickle.cache.compile.torch_private.kernels import Libraries, extract_kernels, load_kernels
-from graphpickle.cache.keys.torch_private.values import Uncacheable, graph_nodes
+from graphpickle.cache.keys import Uncacheable
+from graphpickle.cache.keys.torch_private.values import graph_nodes, refuse_live_objects
+from graphpickle.cache.payloads import dump_bare_graph, load_bare_graph
 
 _STORABLE_RESULT = {
     "bypass_autograd_cache_key": True,
@@ -33,46 +36,64 @@ _STORABLE_RESULT = {
     "enable_autograd_cache": True,
     "enable_remote_autograd_cache": False,
 }
+_STORABLE_EAGER_RESULT = {"force_autograd_cache": True, "unlift_effect_tokens": True}
 # Their nodes refer to kernels and functions by position in a table of this process.
 _SIDE_TABLE_OPERATORS = ("triton_kernel_wrapper", "flat_apply", "invoke_leaf_function", "inductor_compiled_code")
 
 
 class Backend:
-    def __init__(self, backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> None:
-        if backend is None:
-            backend = getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
-        self.choice = backend
-        """The name of one of torch's backends, or else the backend itself."""
-        self._compiler: Any
+    """`compiler` is the wrapper that torch.compile makes of its arguments."""
+
+    def __init__(self, compiler: Any) -> None:
+        self.compiler = compiler
+        self.is_inductor = isinstance(compiler, torch._TorchCompileInductorWrapper)
+        self._inductor_settings = compiler.config if self.is_inductor else {}
+        function = getattr(compiler, "compiler_fn", None)
+        is_torchs = self.is_inductor or str(getattr(function, "__module__", "")).startswith("torch._dynamo.backends.")
+        self.name: str | None = compiler.compiler_name if is_torchs and not hasattr(function, "kwargs") else None
+        """That of one of torch's own backends."""
+        self.traces_further = self.name != "eager"
+        self._choice = self.name or function
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Backend":
+        """Takes the arguments of torch.compile."""
+        backend = options.get("backend") or getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
+        settings = (options.get("mode"), options.get("options") and dict(options["options"]), options.get("dynamic"))
         if backend == "inductor":
-            self._compiler = torch._TorchCompileInductorWrapper(mode, options and dict(options), dynamic)
-        else:
-            self._compiler = torch._TorchCompileWrapper(backend, mode, options, dynamic)
-            function = self._compiler.compiler_fn
-            if not isinstance(backend, str) or not function.__module__.startswith("torch."):
-                self.choice = function
-        self._inductor_settings = getattr(self._compiler, "config", {})
+            return cls(torch._TorchCompileInductorWrapper(*settings))
+        return cls(torch._TorchCompileWrapper(backend, *settings))
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return self._compiler(graph, inputs)
+        return self.compiler(graph, inputs)
+
+    def arguments(self) -> dict[str, object]:
+        given = self._inductor_settings if self.is_inductor else self.compiler.kwargs
+        options = {f"argument options[{name!r}]": value for name, value in given.items()}
+        return {"argument backend": self._choice, "argument dynamic": self.compiler.dynamic, **options}
 
     def compile_storable(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         # Inductor needs no forcing, and a backend whose result torch cannot save fails when forced.
-        force = self.choice == "aot_eager" and can_store_aot_eager()
+        force = self.name == "aot_eager"
         with (
-            torch._functorch.config.patch({**_STORABLE_RESULT, "force_autograd_cache": force}),
+            torch._functorch.config.patch({**_STORABLE_RESULT, **(_STORABLE_EAGER_RESULT if force else {})}),
             _no_autograd_cache_hits(),
         ):
-            compiled = self._compiler(graph, inputs)
+            if force:
+                compilers = {"fw_compiler": _compile_eagerly, "bw_compiler": _compile_eagerly}
+                compiled = self.compiler.compiler_fn(graph, inputs, **compilers, **self.compiler.kwargs)
+            else:
+                compiled = self.compiler(graph, inputs)
             if entry := _autograd_entry(compiled):
                 entry.runtime_metadata.bw_donated_idxs = []  # At run time, torch takes None for "some".
         return compiled
 
-    def require_storable(self, graph: torch.fx.GraphModule | None) -> None:
+    def require_storable(self, graph: torch.fx.GraphModule) -> None:
         if self._inductor_settings.get("freezing", torch._inductor.config.freezing) and not torch.is_grad_enabled():
             raise Uncacheable("freezing builds the weights into the compiled code")
         if torch.compiler.config.force_disable_caches:
             raise Uncacheable("torch.compiler.config.force_disable_caches is set")
+        refuse_live_objects(graph)
         for node in graph_nodes(graph):
             if node.op == "call_module":
                 raise Uncacheable(f"Dynamo keeps the module {node.target} inside the graph")
@@ -90,12 +111,25 @@ class Backend:
             return deserialize_bundled_cache_entry(stored.entry)
 
 
+class BackendStandIn:
+    """What Dynamo asks of a backend besides calling it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.compiler_name = self.__name__ = backend.compiler.compiler_name
+        self.reset = backend.compiler.reset
+
+
 @dataclasses.dataclass
 class Bundle:
     """AOTAutograd's forward, backward and wrappers."""
 
     entry: Any
     libraries: Libraries
+    sources: list[str]
+    """The modules as Inductor wrote them. They are not stored."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "sources": []}
 
 
 class CpuGraph:
@@ -115,14 +149,49 @@ class CpuGraph:
         return getattr(vars(self).get("graph"), name)
 
 
+class EagerGraph(OutputCode):
+    """What "aot_eager" makes of a graph. torch's own form goes through a pickler that changes some graphs."""
+
+    def __init__(self, gm: torch.fx.GraphModule) -> None:
+        self.gm, self._boxed_call = gm, True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_eager_graph, (self._payload,)
+
+    def __copy__(self) -> "EagerGraph":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "EagerGraph":
+        return self
+
+    def __call__(self, inputs: Any) -> Any:
+        return self.gm.forward(inputs)
+
+    def prepare_for_serialization(self) -> None:
+        """`__reduce__` does it all."""
+
+    def post_compile(self, *args: Any, **kwargs: Any) -> None:
+        """The graph runs as it is."""
+
+    @functools.cached_property
+    def _payload(self) -> bytes:
+        return dump_bare_graph(self.gm)
+
+
+def _compile_eagerly(gm: torch.fx.GraphModule, inputs: list[Any]) -> EagerGraph:
+    gm.graph.set_codegen(torch.fx.graph._BoxedCodeGen())  # It frees each input after its last use.
+    gm.recompile()
+    return EagerGraph(gm)
+
+
+def _load_eager_graph(payload: bytes) -> EagerGraph:
+    return EagerGraph(load_bare_graph(payload))
+
+
 @dataclasses.dataclass
 class CustomResult:
     kind: Any
     data: bytes
-
-
-def can_store_aot_eager() -> bool:
-    return hasattr(importlib.import_module("torch._dynamo.backends.debugging"), "AOTEagerOutputCode")
 
 
 def storable_form(compiled: Any) -> Bundle | CustomResult | torch.fx.GraphModule:
@@ -136,23 +205,23 @@ def storable_form(compiled: Any) -> Bundle | CustomResult | torch.fx.GraphModule
     raise Uncacheable("the backend's result cannot be saved")
 
 
+def _parts(entry: Any) -> list[Any]:
+    return [part for part in (entry.compiled_fw, entry.compiled_bw) if part is not None]
+
+
 def _bundle(entry: Any) -> Bundle:
-    libraries: Libraries = {}
-    for field in ("compiled_fw", "compiled_bw"):
-        if (part := copy.copy(getattr(entry, field))) is None:
-            continue
-        setattr(entry, field, part)
+    entry.compiled_fw, entry.compiled_bw = copy.copy(entry.compiled_fw), copy.copy(entry.compiled_bw)
+    if entry.runtime_metadata.tokens:
+        raise Uncacheable("the backend leaves effect tokens as inputs, and torch cannot load such a result")
+    bundle = Bundle(entry, {}, [])
+    for part in _parts(entry):
         if isinstance(part.result, CompiledFxGraph):
             part.pre_save()  # It works on a copy.
-            libraries |= extract_kernels(part.result)
+            bundle.sources.append(part.result.source_code)
+            bundle.libraries |= extract_kernels(part.result)
             if set(part.result.device_types) <= {"cpu"}:
                 part.result = CpuGraph(part.result)
-        elif (graph := getattr(part.result, "gm", None)) is not None:
-            # Torch's own attempt to save it has failed, as it does over local classes in the metadata.
-            for node in graph_nodes(graph):
-                node.meta = {key: value for key, value in node.meta.items() if key == "val"}
-            part.pre_save()
-    return Bundle(entry, libraries)
+    return bundle
 
 
 @contextlib.contextmanager
@@ -197,10 +266,39 @@ def guard_sizes(conditions: str, inputs: list[Any]) -> None:
     bool(_shape_env().evaluate_guards_expression(conditions, _symbolic_sizes(inputs)))
 
 
-def static_addresses(graph: torch.fx.GraphModule) -> list[Any]:
-    """Which inputs are promised to stay where they are, which the backend relies on."""
-    inputs = graph.graph.find_nodes(op="placeholder")
-    return [node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") for node in inputs]
+def mutates_inputs() -> bool:
+    """Whether the graph that AOTAutograd has just compiled writes to an input."""
+    metadata = TracingContext.get().fw_metadata
+    return any(info.mutates_data or info.mutates_metadata for info in (metadata.input_info if metadata else ()))
+
+
+def guards_beyond_sizes(inputs: list[Any]) -> int:
+    """How many guards of the present trace are on symbols that `size_conditions` cannot speak of, such as floats."""
+    known = {symbol for size in _symbolic_sizes(inputs) for symbol in size.node.expr.free_symbols}
+    shape_env = _shape_env()
+    return sum(not shape_env.replace(guard.expr).free_symbols <= known for guard in shape_env.guards)
+
+
+def constants_in(stored: object) -> list[torch.Tensor]:
+    """The tensors that a stored result holds by value."""
+    results = [part.result for part in _parts(stored.entry)] if isinstance(stored, Bundle) else []
+    graphs = [stored, *(getattr(result, "gm", None) for result in results)]
+    held = [value for result in results for value in (getattr(result, "constants", None) or {}).values()]
+    for graph in graphs:
+        if isinstance(graph, torch.fx.GraphModule):
+            held += [*graph.parameters(), *graph.buffers()]
+    return held
+
+
+def depends_on_threads(stored: object, graph: torch.fx.GraphModule) -> bool:
+    """Inductor builds the number of threads into C++ kernels, unless they are too small to be shared out."""
+    if not isinstance(stored, Bundle) or not stored.libraries:
+        return isinstance(stored, CustomResult)
+    if any("#pragma omp parallel" in source for source in stored.sources):
+        return True
+    examples = [item for node in graph_nodes(graph) for item in tree_leaves(node.meta.get("example_value"))]
+    sizes = [example.numel() for example in examples if isinstance(example, torch.Tensor)]
+    return not all(type(size) is int and size < torch._inductor.config.cpp.min_chunk_size for size in sizes)
 
 
 def _symbolic_sizes(inputs: list[Any]) -> list[torch.SymInt]:

@@ -1,119 +1,117 @@
-"""Dynamo's guards, restated as Python expressions that mean the same in any process.
+"""Dynamo's guards, and what it read without one, restated as probes that mean the same in any process.
 
 Dynamo can save only guards that compare no identities, and drops the rest, which is how its own saved functions go
-stale. Here every guard becomes an expression over `L` (the call) and `G` (the globals), and one of these kinds:
-
-- "object": the value counts, and the same object is taken to be unchanged.
-- "value": the value counts, and is described anew unless it is immutable.
-- "property": the expression makes plain data, which `==` compares.
-- "condition": the expression has to be true.
+stale. Here a guard that has no translation makes the frame uncacheable.
 """
 
+import builtins
 import functools
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Iterator
+import re
+import weakref
+from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch._dynamo import guards as dynamo_guards
 from torch._dynamo.source import AttrSource
+from torch._library import opaque_object
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from graphpickle.cache.keys.torch_private import values as compile_values
-from graphpickle.cache.keys.torch_private.values import Uncacheable
-
-Check = tuple[str, str]
-KINDS = ("object", "value", "property", "condition")
+from graphpickle._torch.hooks import HOOK_TABLES
+from graphpickle.cache.compile.checks import of_paths, with_argument
+from graphpickle.cache.compile.paths import Paths, has_root
+from graphpickle.cache.compile.torch_private import optimizers, tensors
+from graphpickle.cache.compile.torch_private.aliases import Aliases
+from graphpickle.cache.compile.torch_private.recording import Attempt, constant_in
+from graphpickle.cache.keys import Uncacheable
+from graphpickle.cache.keys.describe import is_immutable
+from graphpickle.cache.keys.indexes import Probe
+from graphpickle.cache.keys.origins import is_toolchain
+from graphpickle.cache.keys.torch_private import values
 
 # The key holds these as modes, or refuses to cache under them.
 _GLOBAL_STATE = {"GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "GLOBAL_STATE", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE"}
 _GLOBAL_STATE |= {"DUAL_LEVEL", "FUNCTORCH_STACK_MATCH", "AUTOGRAD_SAVED_TENSORS_HOOKS", "FSDP_TRAINING_STATE"}
 _GLOBAL_STATE |= {"FX_ANNOTATION", "SHAPE_ENV"}
+_TYPES = {"TYPE_MATCH", "FAKE_SCRIPT_TYPE_MATCH"}
 _IDENTITIES = {"ID_MATCH", "NN_MODULE", "FUNCTION_MATCH", "CLASS_MATCH", "BUILTIN_MATCH", "MODULE_MATCH"}
 _IDENTITIES |= {"CLOSURE_MATCH", "FUNCTION_CODE_MATCH"}
-_VALUES = {"CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CONSTANT_SUBCLASS_MATCH"}
+_VALUES = {"CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH", "CONSTANT_SUBCLASS_MATCH", "DICT_VERSION"}
 _VALUES |= {"NATIVE_METHOD_MATCH", "RANGE_ITERATOR_MATCH", "COUNT_ITERATOR_MATCH"}
 _KEYS = {"DICT_KEYS_MATCH", "MAPPING_KEYS_CHECK", "ORDERED_DICT_KEYS_MATCH", "ORDERED_DICT_ORDER_MATCH"}
+_LENGTHS = {"SEQUENCE_LENGTH", "EMPTY_NN_MODULE_HOOKS_DICT"}
+_MEMBERSHIP = {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"}
 _PROPERTIES = {
-    "SEQUENCE_LENGTH": "len({0})",
-    "EMPTY_NN_MODULE_HOOKS_DICT": "len({0})",
     "TUPLE_ITERATOR_LEN": "{0}.__length_hint__()",
     "LIST_REVERSEITERATOR_LEN": "{0}.__length_hint__()",
-    "NOT_NONE_MATCH": "{0} is None",
-    "WEAKREF_ALIVE": "{0} is None",
-    "HASATTR": "hasattr({0}, {attr!r})",
-    "NOT_PRESENT_IN_GENERIC_DICT": "{attr!r} in {0}.__dict__",
+    "NOT_NONE_MATCH": "is_none({0})",
+    "WEAKREF_ALIVE": "is_none({0})",
     "DISPATCH_KEY_SET_MATCH": "{0}.raw_repr()",
     "COW_TENSOR_MATCH": "torch._C._is_cow_tensor({0})",
     "FAKE_TENSOR_MATCH": "torch._C._is_fake_tensor({0})",
-    "NO_TANGENT_MATCH": "torch.autograd.forward_ad.unpack_dual({0}).tangent is None",
+    "NO_TANGENT_MATCH": "is_none(torch.autograd.forward_ad.unpack_dual({0}).tangent)",
+    "TENSOR_SUBCLASS_METADATA_MATCH": "{0}.__tensor_flatten__()[1]",
+    "DTENSOR_SPEC_MATCH": "placement({0})",
+    "OPAQUE_OBJ_GUARD_FN_MATCH": "guarded_part({0})",
 }
-_MEMBERSHIP = {"DICT_CONTAINS", "DICT_NOT_CONTAINS", "SET_CONTAINS", "SET_NOT_CONTAINS"}
-_ALSO_BY_TYPE = {"TYPE_MATCH", "SEQUENCE_LENGTH", "TUPLE_ITERATOR_LEN", "LIST_REVERSEITERATOR_LEN", "TENSOR_MATCH"}
+_ALSO_BY_TYPE = _TYPES | {"SEQUENCE_LENGTH", "TUPLE_ITERATOR_LEN", "LIST_REVERSEITERATOR_LEN"}
 _WITHOUT_IDENTITY = (int, float, complex, str, bytes, tuple, frozenset, type(None), torch.Tensor)
-_MODULE_TABLES = ("._modules", "._parameters", "._buffers")
+_HOOKS = "|".join(sorted(HOOK_TABLES))
+_HOOK_TABLE = re.compile(rf".*(\.({_HOOKS})|\['({_HOOKS})'\])")
+_HOOK_NUMBER = re.compile(rf"list\((\w+\.)*keys\(({_HOOK_TABLE.pattern})\)\)\[\d+\]")
 
 
 @functools.cache
 def helpers() -> dict[str, Any]:
-    """The names that expressions may use besides `L` and `G`."""
+    """The names that paths may use besides `L` and `G`."""
     return {
         **SYMPY_INTERP,
         **dynamo_guards._get_closure_vars(),
         "math": math,
         "module": importlib.import_module,
-        "builtins": vars(importlib.import_module("builtins")),
-        "kind_of": compile_values.tensor_kind,
-        "same_objects": compile_values.first_of_each,
-        "shared_memory": compile_values.shared_memory,
-        "marks_allow": _marks_allow,
-        "fixed": _fixed,
-        "keys": _keys,
-        "home_of": _home_of,
+        "builtins": vars(builtins),
+        "weakref": weakref.ref,
+        "is_none": lambda value: value is None,
+        "placement": lambda spec: (spec.mesh, spec.placements, spec.shard_order, spec.tensor_meta.dtype),
+        "shared_memory": values.shared_memory,
+        "guarded_part": _guarded_part,
+        "hook_flags": lambda flags, hooks: tuple(number in flags for number in hooks),
+        "pin_parameters": optimizers.pin_parameters,
+        "create_state": optimizers.create_state,
     }
 
 
-def _fixed(sizes: tuple[int, ...], dynamic: tuple[int, ...]) -> tuple[int | None, ...]:
-    return tuple(None if index in dynamic else size for index, size in enumerate(sizes))
+def _guarded_part(value: Any) -> object:
+    guard = getattr(opaque_object.get_opaque_obj_info(type(value)), "guard_fn", None)
+    return value if values.essence(value) else guard and tuple(guard(value))
 
 
-def _keys(mapping: Any) -> tuple[Any, ...]:
-    return tuple(dict.keys(mapping) if type(mapping) is dict else mapping.keys())
+class Translator:
+    """`run` is code that really ran, so nothing guards what it read."""
 
-
-def _home_of(function: FunctionType, scope: dict[str, Any]) -> str | None:
-    """Equal code reads other globals in another module."""
-    return None if function.__globals__ is scope else function.__globals__.get("__name__", "")
-
-
-def _marks_allow(tensor: torch.Tensor, marks: tuple[str, ...]) -> bool:
-    """An input without marks may use any variant; a marked one needs a variant compiled for its marks."""
-    return not tensor.__dict__ or set(compile_values.shape_marks(tensor)).issubset(marks)
-
-
-class GuardTranslator:
-    """`portable` rewrites Dynamo's aliases in an expression. `evaluate` takes an expression as Dynamo wrote it."""
-
-    def __init__(self, output: Any, evaluate: Callable[[str], Any], traced: set[CodeType], run: set[CodeType]) -> None:
-        self._output, self._evaluate, self._traced, self._run = output, evaluate, traced, run
+    def __init__(self, attempt: Attempt, paths: Paths, aliases: Aliases, run: set[CodeType]) -> None:
+        self._attempt, self._paths, self._portable = attempt, paths, aliases.replaced_in
+        self._only_inlined = attempt.interpreted - run
         self._tensors: dict[str, None] = {}
         self._singletons: dict[str, None] = {}
         self._classes: set[type] = set()
 
-    def checks(self) -> list[Check]:
-        found: list[Check] = []
-        for guard in sorted(self._output.guards, key=lambda guard: (len(guard.name), guard.name)):
+    def guards(self) -> list[Probe]:
+        found: list[Probe] = []
+        for guard in sorted(self._attempt.guards, key=lambda guard: (len(guard.name), guard.name)):
             found += self._translate(guard)
-        found += [("property", f"keys({source.name})") for source in self._output.guard_on_key_order]
-        found += [("property", f"same_objects({', '.join(names)})") for names in (self._tensors, self._singletons)]
+        for path in sorted(self._portable(source.name) for source in self._attempt.output.guard_on_key_order):
+            found.append(self._keys(path))
+        found += [("which are one object", of_paths(paths)) for paths in (self._tensors, self._singletons) if paths]
         return found
 
-    def checks_after_backend(self, mutates_inputs: bool) -> list[Check]:
+    def size_guards(self, mutates_inputs: bool) -> list[Probe]:
         """The backend may have narrowed the symbolic sizes, or relied on how inputs overlap."""
-        shape_env = self._output.shape_env
+        shape_env = self._attempt.output.shape_env
         fakes = shape_env.tracked_fakes or []
         conditions = shape_env.produce_guards(
             [fake.fake for fake in fakes],
@@ -122,95 +120,150 @@ class GuardTranslator:
             source_ref=lambda source: source.name,
             ignore_static=True,
         )
-        found = [("condition", condition) for condition in conditions]
-        if mutates_inputs:
-            found.append(("property", f"shared_memory({', '.join(self._tensors)})"))
-        return found
+        found = [("condition", self._portable(condition)) for condition in conditions]
+        return [*found, ("overlap of inputs", of_paths(self._tensors))] if mutates_inputs else found
 
-    def _translate(self, guard: Any) -> Iterator[Check]:
-        rule, name = guard.create_fn_name(), guard.name
+    def unguarded(self, words: str) -> Iterator[Probe]:
+        """For each value that Dynamo wrapped: what no guard says of it, and the names that it lacks."""
+        guarded = {guard.name for guard in self._attempt.guards}
+        for name, (value, tracker) in self._attempt.wrapped.items():
+            if not has_root(name) and "__import__" not in name:
+                continue  # The trace made it.
+            path, is_guarded = self._portable(name), name in guarded
+            if is_immutable(value):
+                if not is_guarded and constant_in(tracker) is not ... and not _HOOK_NUMBER.fullmatch(path):
+                    yield "description of", path
+            elif _HOOK_TABLE.fullmatch(path):
+                yield "length of", path
+            elif isinstance(value, ModuleType) and is_toolchain(value.__name__):
+                yield from [] if values.is_operator_namespace(value) else [("members of", value.__name__ + words)]
+            elif isinstance(value, type) or inspect.isroutine(value):
+                if not is_guarded:
+                    yield "description of", self._part_that_counts(path, value)
+                if type(value) is FunctionType and not is_toolchain(value.__module__):
+                    yield "names in", path + words
+            else:
+                if not is_guarded:
+                    yield "description of", f"len({path})" if type(value) in (list, tuple) else f"type({path})"
+                if type(value) not in (list, tuple) and not path.endswith(tensors.MODULE_TABLES):
+                    yield "names in", path + words
+
+    def live_tensor(self, source: Any, tensor: torch.Tensor) -> list[Probe]:
+        """For a tensor that the graph is bound to. The first subject is its path."""
+        if source is None or not has_root(source.name):
+            raise Uncacheable("its graph holds a tensor that the trace got by no path")
+        return list(self._identity(self._portable(source.name), tensor))
+
+    def _translate(self, guard: Any) -> Iterator[Probe]:
+        rule, source = guard.create_fn_name(), guard.originating_source
         arguments = dict(getattr(guard.create_fn, "keywords", {}))
         if rule in _GLOBAL_STATE:
             return
-        source = guard.originating_source
         if rule == "HASATTR" and "attr" not in arguments:  # Older versions guard the attribute, not its owner.
-            source = source if isinstance(source, AttrSource) else source.base
-            name, arguments["attr"] = source.base.name, source.member
-        value = self._evaluate(name)
+            attribute: Any = source if isinstance(source, AttrSource) else source.base
+            source, arguments["attr"] = attribute.base, attribute.member
+        path = self._portable(source.name)
+        value = self._paths.value(path)
         if rule in _ALSO_BY_TYPE:
-            yield from self._class(f"type({name})", type(value))
-        if rule in _ALSO_BY_TYPE and not isinstance(value, _WITHOUT_IDENTITY) and not name.endswith(_MODULE_TABLES):
-            self._singletons[name] = None  # The trace may have compared these with `is`.
+            yield from self._class(path, type(value), "type of")
+            if not isinstance(value, _WITHOUT_IDENTITY) and not path.endswith(tensors.MODULE_TABLES):
+                self._singletons[path] = None  # The trace may have compared these with `is`.
         if rule == "TENSOR_MATCH":
-            yield from self._tensor(guard, value)
+            yield from self._tensor(guard, path, value)
         elif rule in _IDENTITIES or (rule in _VALUES and isinstance(value, CodeType | type)):
-            yield from self._identity(name, value)
+            yield from self._identity(path, value)
         elif rule in _VALUES:
-            yield "value", name
+            yield "hook" if _HOOK_NUMBER.fullmatch(path) else "value", path
         elif rule in _KEYS:
-            yield "property", f"keys({name})"
+            yield self._keys(path)
+        elif rule in _LENGTHS:
+            yield "length of", path
         elif rule in _PROPERTIES:
-            yield "property", _PROPERTIES[rule].format(name, **arguments)
+            yield "value", _PROPERTIES[rule].format(path)
         elif rule in _MEMBERSHIP:
-            yield self._membership(name, value, arguments["key"])
+            yield self._membership(path, arguments["key"])
+        elif rule == "HASATTR":
+            yield "attribute", with_argument(path, arguments["attr"])
+        elif rule == "NOT_PRESENT_IN_GENERIC_DICT":
+            yield "entry", with_argument(f"{path}.__dict__", arguments["attr"])
         elif rule == "DUPLICATE_INPUT":
-            yield "condition", f"{name} is {arguments['source_b'].name}"
-        elif rule == "DICT_VERSION":
-            yield "value", name
-        elif rule == "TENSOR_SUBCLASS_METADATA_MATCH":
-            yield "value", f"{name}.__tensor_flatten__()[1]"
-        elif rule != "TYPE_MATCH":
-            raise Uncacheable(f"Dynamo's {rule} guard on {name} holds only in this process")
+            yield "same as", with_argument(path, self._portable(arguments["source_b"].name))
+        elif rule not in _TYPES:
+            raise Uncacheable(f"Dynamo's {rule} guard on {path} holds only in this process")
 
-    def _membership(self, name: str, container: Any, key: object) -> Check:
-        if type(key) not in (str, int, bool, bytes, type(None)):
-            return "property", f"keys({name})" if hasattr(container, "keys") else f"frozenset({name})"
-        # A subclass's own __contains__ was traced; the guard is about what lies beneath it.
-        base = next((base for base in (dict, set) if isinstance(container, base) and type(container) is not base), None)
-        return "property", f"{base.__name__}.__contains__({name}, {key!r})" if base else f"{key!r} in {name}"
+    def _keys(self, path: str) -> Probe:
+        """The keys of a table of hooks are counters of this process."""
+        return "hooks in" if _HOOK_TABLE.fullmatch(path) else "keys of", path
 
-    def _identity(self, name: str, value: Any) -> Iterator[Check]:
+    def _membership(self, path: str, key: object) -> Probe:
+        if _HOOK_TABLE.fullmatch(path):
+            hooks = re.sub(r"_(with_kwargs|always_called)(?=('\])?$)", "", path)
+            return "value", f"hook_flags({path}, {hooks})"
+        return (
+            ("entry", with_argument(path, key))
+            if type(key) in (str, int, bool, bytes, type(None))
+            else ("keys of", path)
+        )
+
+    def _identity(self, path: str, value: Any) -> Iterator[Probe]:
         if isinstance(value, ModuleType):  # Each attribute that was read has a guard of its own.
-            yield "property", f"{name}.__name__"
+            yield "module", path
         elif isinstance(value, type):
-            yield from self._class(name, value)
-        elif type(value) is FunctionType and value.__code__ in self._traced and value.__code__ not in self._run:
-            # So has each closure variable and default of an inlined function, and those may hold weights.
-            yield "object", f"{name}.__code__"
-            yield "property", f"home_of({name}, G)"
+            yield from self._class(path, value, "object")
+        elif isinstance(value, torch.Tensor):
+            self._tensors[path] = None
+            yield "identity of", path
+            yield "tensor", with_argument(path, ((), ()))
+            yield "marks of", with_argument(path, tensors.marks(value))
+        elif isinstance(value, torch.optim.Optimizer):  # Dynamo guards its groups and its state.
+            yield "identity of", path
         elif inspect.ismethod(value):
-            yield from self._identity(f"{name}.__func__", value.__func__)
-            yield from self._class(f"type({name}.__self__)", type(value.__self__))
+            yield from self._identity(f"{path}.__func__", value.__func__)
+            yield from self._class(f"{path}.__self__", type(value.__self__), "type of")
+        elif type(value) is FunctionType:
+            yield "object", f"{path}.__code__"
+            yield "globals of", path
+            if self._part_that_counts(path, value) == path:
+                yield "description of", path
         else:
-            yield "object", name
+            yield "object", path
             if not callable(value) and not isinstance(value, CodeType):
-                self._singletons[name] = None
+                self._singletons[path] = None
 
-    def _class(self, name: str, cls: type) -> Iterator[Check]:
-        yield "object", name
+    def _part_that_counts(self, path: str, value: Any) -> str:
+        """Dynamo guards each closure variable and default of a function that it inlines, and those may hold weights."""
+        if inspect.ismethod(value):
+            path, value = f"{path}.__func__", value.__func__
+        is_inlined = type(value) is FunctionType and value.__code__ in self._only_inlined
+        return f"{path}.__code__" if is_inlined else path
+
+    def _class(self, path: str, cls: type, kind: str) -> Iterator[Probe]:
+        yield kind, path
         if cls not in self._classes:
             self._classes.add(cls)
+            path = f"type({path})" if kind == "type of" else path
             # Dynamo takes methods to be constant. This notices one that is replaced while the process runs.
             for depth, base in enumerate(cls.__mro__):
-                for attribute, member in vars(base).items():
-                    if type(member) is FunctionType and member.__code__ in self._traced and attribute.isidentifier():
-                        owner = name if getattr(cls, attribute) is member else f"{name}.__mro__[{depth}]"
-                        yield "object", f"{owner}.{attribute}.__code__"
+                for name, member in vars(base).items():
+                    if (
+                        type(member) is FunctionType
+                        and member.__code__ in self._attempt.interpreted
+                        and name.isidentifier()
+                    ):
+                        owner = path if getattr(cls, name) is member else f"{path}.__mro__[{depth}]"
+                        yield "object", f"{owner}.{name}.__code__"
 
-    def _tensor(self, guard: Any, tensor: torch.Tensor) -> Iterator[Check]:
-        name = guard.name
+    def _tensor(self, guard: Any, path: str, tensor: torch.Tensor) -> Iterator[Probe]:
         if dynamo_guards.match_on_id_for_tensor(guard):
-            yield from self._identity(name, tensor)
+            yield from self._identity(path, tensor)
             return
-        compile_values.tensor_geometry(tensor)
-        self._tensors[name] = None
-        yield "property", f"kind_of({name})"
-        traced = self._output.input_source_to_sizes_strides[guard.originating_source]
-        for field, expression in (("size", f"{name}.shape"), ("stride", f"{name}.stride()")):
-            dynamic = tuple(index for index, size in enumerate(traced[field]) if not _is_static(size))
-            yield "property", f"fixed({expression}, {dynamic})" if dynamic else expression
-        if not isinstance(tensor, torch.nn.Parameter):
-            yield "condition", f"marks_allow({name}, {tuple(compile_values.shape_marks(tensor))})"
+        self._tensors[path] = None
+        traced = self._attempt.output.input_source_to_sizes_strides[guard.originating_source]
+        varying = [
+            tuple(i for i, size in enumerate(traced[field]) if not _is_static(size)) for field in ("size", "stride")
+        ]
+        yield "tensor", with_argument(path, tuple(varying))
+        yield "marks of", with_argument(path, tensors.marks(tensor))
 
 
 def _is_static(size: Any) -> bool:

@@ -3,8 +3,10 @@
 import copy
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
+import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
 
@@ -25,11 +27,22 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 class CompiledModule(nn.Module):
-    """Shares all state with the original, `_orig_mod`, under the same names: their checkpoints are interchangeable."""
+    """Shares all state with the original, `_orig_mod`, under the same names: their checkpoints are interchangeable.
+
+    The original is not among its children, so it passes for an instance of the original's class. Libraries find the
+    layers to hook that way.
+    """
 
     _orig_mod: nn.Module
 
-    def __init__(self, module: nn.Module, call: Callable[..., Any], wrap: Callable[[nn.Module], nn.Module]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        call: Callable[..., Any],
+        wrap: Callable[[nn.Module], nn.Module],
+        bypassed: Callable[[str], None],
+    ) -> None:
+        """`bypassed` is told the name of a method that has computed on the original."""
         super().__init__()
         del vars(self)["training"]
         for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
@@ -39,10 +52,25 @@ class CompiledModule(nn.Module):
         def forward(*args: Any, **kwargs: Any) -> Any:
             return call(*args, **kwargs)
 
-        vars(self).update(_orig_mod=module, _wrap=wrap, forward=forward)
+        vars(self).update(_orig_mod=module, _wrap=wrap, _bypassed=bypassed, forward=forward)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_orig_mod"), name)
+        value = getattr(vars(self).get("_orig_mod"), name)
+        is_models_own = type(value) is MethodType and not name.startswith("_") and value.__self__ is self._orig_mod
+        if not is_models_own or torch.compiler.is_compiling():
+            return value
+
+        @functools.wraps(value)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(argument, torch.Tensor) for argument in (*args, *kwargs.values())):
+                self._bypassed(name)
+            return value(*args, **kwargs)
+
+        return method
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(vars(self).get("_orig_mod", self))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":  # Libraries wrap a module's forward by assigning to it.

@@ -3,7 +3,8 @@
 import importlib.metadata
 import os
 import re
-from types import CodeType, FrameType
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,7 @@ import torch._functorch.config
 import torch._inductor.config
 import torch.compiler.config
 import torch.fx.experimental._config
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+import torch.fx.traceback
 from torch.nn.modules import module as nn_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
@@ -32,12 +32,15 @@ _IRRELEVANT_SETTING = re.compile(
     r"^(trace\.|repro_|log_|debug_dir|base_dir|worker_|compile_threads|quiesce_async|_save_config|_cache_config)"
     r"|^(fx_graph_cache|enable_autograd_cache|force_disable_caches|verbose|job_id|pgo_extra_\w+)$|remote_cache|remote_autograd_cache|_dir$"
     r"|^(_ignore_log|ignore_logg|reorderable_logging|skipfiles_inline|_autograd_backward_strict)"
+    r"|(recompile|cache_size)_limit"
 )
 _COMPILER_VARIABLES = ("CXX", "CC", "CXXFLAGS", "CFLAGS", "TORCH_CUDA_ARCH_LIST", "TRITON_F32_DEFAULT")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "privateuseone")
 _GLOBAL_HOOKS = [table for name, table in vars(nn_module).items() if re.fullmatch(r"_global_\w+ward_\w*hooks", name)]
-_DYNAMO_RUN = InstructionTranslatorBase.run.__code__
-_FLAGS = {
+_BACKEND_FLAG = re.compile(
+    r"_get_(cudnn|cublas|cusparselt|miopen|mkldnn|onednn|nnpack|rocm|qengine|\w*sdp|\w+_preferred|deterministic)\w*"
+)
+_MODES: dict[str, Callable[[], object]] = {
     "grad mode": torch.is_grad_enabled,
     "inference mode": torch.is_inference_mode_enabled,
     "default dtype": torch.get_default_dtype,
@@ -65,17 +68,62 @@ _FLAGS = {
     "cuDNN": torch._C._get_cudnn_enabled,
     "oneDNN": torch._C._get_mkldnn_enabled,
     "torch function": torch._C._is_torch_function_enabled,
-    "distributed rank and size": lambda: (
-        (torch.distributed.get_rank(), torch.distributed.get_world_size())
-        if torch.distributed.is_available() and torch.distributed.is_initialized()
-        else None
-    ),
+    "number of ranks": lambda: torch.distributed.get_world_size() if is_distributed() else None,
 }
 
 
-def modes() -> dict[str, Any]:
+def modes() -> dict[str, object]:
+    return {name: read() for name, read in _MODES.items()}
+
+
+def mode_values() -> list[object]:
     """Cheap enough to read at every call."""
-    return {name: read() for name, read in _FLAGS.items()}
+    return [read() for read in _MODES.values()]
+
+
+def is_frozen(value: object) -> bool:
+    """Whether this is plain data of torch.distributed, which never changes and which `==` compares in full."""
+    if type(value) is tuple:
+        return all(map(is_frozen, value))
+    return type(value).__module__.startswith("torch.distributed") or type(value) in (type(None), str, torch.dtype)
+
+
+def backend_flags() -> dict[str, object]:
+    """What `torch.backends` switches. Dynamo reads these without a guard."""
+    flags: dict[str, object] = {}
+    for name, read in vars(torch._C).items():
+        if name.startswith("_get_") and _BACKEND_FLAG.fullmatch(name):
+            try:
+                flags[f"backend flag {name.removeprefix('_get_')}"] = repr(read())
+            except (TypeError, RuntimeError):  # It takes arguments, or this build lacks the backend.
+                continue
+    einsum: Any = torch.backends.opt_einsum
+    return flags | {"opt_einsum": (einsum.enabled, einsum.strategy), "anomaly detection": torch.is_anomaly_enabled()}
+
+
+def accelerators() -> dict[str, tuple[int, int]]:
+    """Whether there are any, how many, and which is current. Tracing asks, even for a model that stays on the CPU."""
+    found = {}
+    for kind in ("cuda", "xpu", "mps", "mtia", torch._C._get_privateuse1_backend_name()):
+        module = getattr(torch, kind, None)
+        if module is not None and module.is_available():
+            # Asking for the current device would start the driver, and before that it is the first.
+            started = hasattr(module, "is_initialized") and module.is_initialized()
+            found[kind] = (module.device_count(), module.current_device() if started else 0)
+    return found
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def forget_shardings() -> None:
+    """DTensor remembers results that depend on the rank, and a trace that gets one never asks for the rank."""
+    if "torch.distributed.tensor" in sys.modules:
+        from torch.distributed.tensor import _redistribute, debug
+
+        debug._clear_sharding_prop_cache()
+        _redistribute._gen_transform_infos.cache_clear()
 
 
 def unusual_mode() -> str | None:
@@ -91,15 +139,11 @@ def unusual_mode() -> str | None:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     if hooks and isinstance(hooks[0], torch.fx.GraphModule):
         return "traceable saved-tensor hooks are active"
+    if torch.fx.traceback.current_meta.get("custom"):
+        return "graph annotations are active"
     if torch._C._is_tracing():
         return "torch.jit is tracing"
     return None
-
-
-def stance() -> str:
-    """As `torch.compiler.set_stance` has it, or "force_eager" where Dynamo is switched off."""
-    disabled = torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
-    return "force_eager" if disabled else torch._dynamo.eval_frame._stance.stance
 
 
 def settings(compiled: bool) -> dict[str, Any]:
@@ -115,10 +159,6 @@ def settings(compiled: bool) -> dict[str, Any]:
     return found
 
 
-def recompile_limit() -> int:
-    return torch._dynamo.config.recompile_limit
-
-
 def device_model(name: str) -> str:
     """An accelerator's model, and the versions of what compiles for it."""
     device = torch.device(name)
@@ -128,18 +168,9 @@ def device_model(name: str) -> str:
         for query in ("get_device_name", "get_device_capability")
         if hasattr(module, query)
     ]
-    triton = [package.version for package in importlib.metadata.distributions(name="triton")]
-    return repr((*model, torch.version.cuda, torch.version.hip, *triton))
-
-
-def hide_from_dynamo(code: CodeType) -> None:
-    """Keep Dynamo from compiling this code, and whatever it calls, when it runs inside a compiled region."""
-    set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-
-
-def code_entering_dynamo(frame: FrameType) -> tuple[CodeType, dict[str, Any]] | None:
-    """Dynamo interprets code without running it. If this frame starts on some, that code and its globals."""
-    if frame.f_code is not _DYNAMO_RUN:
-        return None
-    translator = frame.f_locals["self"]
-    return translator.f_code, translator.f_globals
+    # Triton is published under several names, such as triton-ascend and pytorch-triton-rocm.
+    packages = [package for package in importlib.metadata.distributions() if "triton" in str(package.name).lower()]
+    compilers = sorted(f"{package.name} {package.version}" for package in packages)
+    toolkits = [getattr(torch.version, name, None) for name in ("cuda", "hip", "xpu", "cann")]
+    plugin = getattr(sys.modules.get(f"torch_{device.type}"), "__version__", None)
+    return repr((*model, *toolkits, plugin, *compilers))

@@ -2,31 +2,27 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+import re
+import sys
+from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS, CustomOpDef
+from torch._library.custom_ops import CustomOpDef
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
-_HOOK_TABLES = frozenset(name for name in _MODULE_FIELDS if "hooks" in name)
-# References to a module's own weights, and Dynamo's marks, which come and go without changing what it computes.
-_DERIVED_FIELDS = (
-    "_flat_weights",
-    "_flat_weight_refs",
-    "_compiled_call_impl",
-    "_is_torch_compile",
-    "_torchdynamo_wrapper_id",
-)
+from graphpickle._torch.hooks import HOOK_TABLES
+from graphpickle.cache.keys import Uncacheable
+
+DYNAMO_NOTES = frozenset({"_compiled_call_impl", "_is_torch_compile", "_torchdynamo_wrapper_id"})
+"""Attributes that come and go as something is compiled, without changing what it computes."""
 CLASS_COUNTERS = ("_autograd_function_id",)
-_MARKS = ("dynamic_indices", "weak_dynamic_indices", "unbacked_indices", "strict_unbacked_indices", "static_indices")
-_SHAPE_MARKS = tuple(f"_dynamo_{name}" for name in (*_MARKS, "dynamic_range", "shape_ids", "unbacked_bounds"))
+STATIC_ADDRESS = "_dynamo_static_input_type"
 
-
-class Uncacheable(Exception):
-    """No key could tell whether this trace is still right, or its result cannot be stored."""
+_OWN_WEIGHTS = ("_flat_weights", "_flat_weight_refs")
+_DYNAMO_GLOBAL = re.compile(r"_\d+_c\d+")
 
 
 @contextlib.contextmanager
@@ -66,27 +62,36 @@ def inner_tensors(tensor: torch.Tensor) -> tuple[dict[str, Any], Any]:
     return {name: getattr(tensor, name) for name in names}, metadata
 
 
-def tensor_content(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """A tensor with its values."""
+def tensor_outline(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """All that a tensor is besides its type and the values of its elements."""
+    inner, metadata = inner_tensors(tensor)
+    own = {name: value for name, value in vars(tensor).items() if not is_mark(name) and name not in inner}
+    autograd = (tensor.is_leaf, tensor.is_leaf and tensor.grad is not None, len(tensor._backward_hooks or ()))
+    view = (*tensor_geometry(tensor), tensor.storage_offset())
+    return *tensor_kind(tensor), *view, autograd, shape_marks(tensor), inner, metadata, own
+
+
+def tensor_content(tensor: torch.Tensor) -> bytes:
+    """A digest of the elements. Those of a wrapper subclass are in its inner tensors."""
     if isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_quantized:
         raise Uncacheable("the trace can read a fake or quantized tensor")
-    outline = (*tensor_kind(tensor), *tensor_geometry(tensor))
     if tensor.is_meta or is_traceable_wrapper_subclass(tensor):
-        return *outline, inner_tensors(tensor)
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.view(tensor.shape).copy_(tensor.detach())
-    return *outline, hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
+        return b""
+    with outside_modes():
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+        flat.view(tensor.shape).copy_(tensor.detach())
+        return hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
 
 
-def extras(tensor: torch.Tensor) -> dict[str, Any]:
-    """Attributes that a user has set on a tensor."""
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_dynamo_")}
-
-
-def shape_marks(tensor: torch.Tensor) -> list[str]:
+def shape_marks(tensor: torch.Tensor) -> tuple[str, ...]:
     """What `mark_dynamic` and its relatives have asked for."""
-    marks = {name: value for name in _SHAPE_MARKS if (value := vars(tensor).get(name))}
-    return [f"{name} {sorted(map(repr, v.items() if isinstance(v, dict) else v))}" for name, v in marks.items()]
+    marks = []
+    for name, mark in sorted(vars(tensor).items()):
+        if is_mark(name) and name != STATIC_ADDRESS and mark:
+            if isinstance(mark, dict | set):
+                mark = sorted(map(repr, mark.items() if isinstance(mark, dict) else mark))
+            marks.append(f"{name} {mark}")
+    return tuple(marks)
 
 
 def first_of_each(*objects: object) -> tuple[int, ...]:
@@ -109,25 +114,53 @@ def shared_memory(*tensors: torch.Tensor) -> tuple[Any, ...]:
     )
 
 
-def operator_definition(value: object) -> tuple[Any, ...] | None:
-    """An operator's name and, for a custom one, the functions that tracing may run. None for other values."""
-    if isinstance(value, CustomOpDef):
-        name = value._qualname
-    elif isinstance(value, torch._ops.OpOverload):
-        name = value._schema.name
-    elif isinstance(value, torch._ops.OpOverloadPacket):
-        name = value._qualified_op_name
-    else:
-        return (value.name(),) if isinstance(value, torch._ops.HigherOrderOperator) else None
-    if (custom := OPDEFS.get(name)) is None:
-        return name, str(getattr(value, "_schema", ""))
-    return name, custom._schema, custom._init_fn, custom._abstract_fn, custom._setup_context_fn, custom._backward_fn
+def operator_name(value: object) -> str | None:
+    """As in "aten::add.Tensor". None for what is no operator."""
+    kind = type(value)
+    if issubclass(kind, CustomOpDef):
+        return value._qualname  # type: ignore[attr-defined]
+    if issubclass(kind, torch._ops.OpOverloadPacket):
+        return value._qualified_op_name  # type: ignore[attr-defined]
+    if issubclass(kind, torch._ops.OpOverload | torch._ops.HigherOrderOperator):
+        return value.name()  # type: ignore[attr-defined]
+    return None
+
+
+def is_operator_namespace(module: object) -> bool:
+    return isinstance(module, torch._ops._OpNamespace | torch._ops._Ops)
+
+
+def is_mark(attribute: str) -> bool:
+    return attribute.startswith("_dynamo_")
+
+
+def is_dynamo_global(name: str) -> bool:
+    return bool(_DYNAMO_GLOBAL.match(name))
+
+
+def essence(value: Any) -> tuple[Any, ...] | None:
+    """What counts of an object of torch's that also holds the rank, a remembered hash or a connection."""
+    kind = type(value)
+    if not is_torch_type(kind):
+        return None
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    if meshes and issubclass(kind, meshes.DeviceMesh):
+        groups = tuple(getattr(value, "_dim_group_names", ()))
+        is_member = getattr(value, "_coordinate_on_dim", None) is not None
+        return value._flatten_rank_map, repr(value._layout), value.device_type, value.mesh_dim_names, groups, is_member
+    if torch.distributed.is_available() and issubclass(kind, torch.distributed.ProcessGroup):
+        return value.group_name, value.name(), tuple(torch.distributed.get_process_group_ranks(value))
+    if issubclass(kind, torch.utils.hooks.RemovableHandle):
+        return (value.id in (value.hooks_dict_ref() or ()),)
+    if issubclass(kind, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return (str(value.node.expr if value.node.is_symbolic() else value),)
+    return None
 
 
 def without_counters(fields: dict[str, Any]) -> dict[str, Any]:
     """A module's attributes without the numbers of its hooks, which depend on what else the process has hooked."""
-    kept = {name: value for name, value in fields.items() if name not in _DERIVED_FIELDS}
-    for name in _HOOK_TABLES.intersection(fields):
+    kept = {name: value for name, value in fields.items() if name not in DYNAMO_NOTES and name not in _OWN_WEIGHTS}
+    for name in HOOK_TABLES.intersection(fields):
         table = kept.pop(name)
         if table and name.endswith(("_with_kwargs", "_always_called")):
             hooks = fields[name.removesuffix("_with_kwargs").removesuffix("_always_called")]
@@ -137,43 +170,17 @@ def without_counters(fields: dict[str, Any]) -> dict[str, Any]:
     return dict(sorted(kept.items()))
 
 
-def split_module_fields(fields: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A module's weights, and its other attributes, with its children by name only."""
-    others = dict(fields)
-    weights = {**others.pop("_parameters"), **others.pop("_buffers")}
-    others["_modules"] = tuple(others["_modules"].items())
-    others["_weights"] = (tuple(fields["_parameters"]), tuple(fields["_buffers"]))
-    return weights, others
-
-
-def set_constants(program: torch.export.ExportedProgram, constants: dict[str, Any]) -> None:
-    program._constants = constants
-
-
-def module_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """A module's own parameters, buffers and plain tensor attributes."""
-    fields = {**vars(module), **module._parameters, **module._buffers}
-    return {name: value for name, value in fields.items() if isinstance(value, torch.Tensor)}
-
-
-def flatten_inputs(args: Any, kwargs: Any, describe: Callable[[object], str]) -> tuple[dict[str, Any], str]:
-    """The leaves by name, and a description of the containers around them."""
-
-    def structure(spec: Any) -> Any:
-        return spec.type, spec.context, [structure(child) for child in spec.children()]
-
-    leaves, spec = pytree.tree_flatten((args, kwargs))
-    return {f"input {index}": leaf for index, leaf in enumerate(leaves)}, describe(structure(spec))
-
-
-def resolve_dynamic_shapes(shapes: Any, model: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-    """The helpers that collect shapes by tensor identity, as the plain structure that they stand for."""
-    helpers = (torch.export.ShapesCollection, torch.export.AdditionalInputs)
-    return shapes.dynamic_shapes(model, args, kwargs) if isinstance(shapes, helpers) else shapes
-
-
 def graph_nodes(graph: torch.fx.GraphModule | None) -> Iterator[torch.fx.Node]:
     """Those of its subgraphs too."""
     for module in graph.modules() if graph is not None else ():
         if isinstance(module, torch.fx.GraphModule):
             yield from module.graph.nodes
+
+
+def refuse_live_objects(graph: torch.fx.GraphModule) -> None:
+    """A stored graph would hold a copy of such an object, and the original would no longer advance."""
+    for node in graph_nodes(graph):
+        held = [attrgetter(node.target)(node.graph.owning_module)] if node.op == "get_attr" else []  # type: ignore[arg-type]
+        for value in (*held, *pytree.tree_leaves((node.args, node.kwargs))):
+            if isinstance(value, torch.Generator | torch.ScriptObject | torch.Stream | torch.Event):
+                raise Uncacheable(f"its graph holds a live {type(value).__name__}")

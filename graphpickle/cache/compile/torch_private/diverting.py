@@ -1,0 +1,75 @@
+"""The one patch behind `GraphCache.activate`.
+
+It replaces `torch._dynamo.optimize`, which torch.compile looks up at each call. So it also reaches names that were
+bound to torch.compile earlier, and what torch.compile returns is still made by torch.
+"""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo import eval_frame
+
+from graphpickle.cache.compile.torch_private.backends import Backend
+from graphpickle.cache.compile.torch_private.hooking import intercept
+
+# They call torch.compile for their user. Other parts of torch compile for their own ends.
+_FOR_THE_USER = ("torch", "torch.compiler", "torch.nn.modules.module")
+
+
+@dataclasses.dataclass(eq=False)
+class Diversion:
+    frame_cache: Callable[[Backend, int | None], Any]
+    """Takes a backend and a limit of variants."""
+    forgo: Callable[[str], None]
+
+
+_diversions: list[Diversion] = []
+_replaced: list[Callable[..., Any]] = []
+
+
+def start(diversion: Diversion) -> None:
+    if not _diversions:
+        _replaced[:] = [torch._dynamo.optimize]
+        torch._dynamo.optimize = _optimize
+    _diversions.append(diversion)
+
+
+def stop(diversion: Diversion) -> None:
+    if diversion in _diversions:
+        _diversions.remove(diversion)
+        if not _diversions and torch._dynamo.optimize is _optimize:
+            torch._dynamo.optimize = _replaced[0]
+
+
+@functools.wraps(eval_frame.optimize)
+def _optimize(*args: Any, **arguments: Any) -> Any:
+    optimize, compiler = _replaced[0], arguments.get("backend")
+    wrappers = (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper)
+    if not _diversions or not isinstance(compiler, wrappers) or arguments.get("disable") or not _is_for_the_user():
+        return optimize(*args, **arguments)
+    diversion = _diversions[-1]
+    if arguments.get("guard_filter_fn") or type(compiler) not in wrappers:
+        diversion.forgo("it is compiled with the option guard_filter_fn or use_aoti")
+        return optimize(*args, **arguments)
+    backend = Backend(compiler)
+    frames = diversion.frame_cache(backend, arguments.pop("recompile_limit", None))
+    context = optimize(*args, **{**arguments, "backend": frames})
+    intercept(context, frames.convert)
+    if backend.is_inductor and hasattr(context, "compiler_config"):
+        with torch._inductor.config.patch(
+            backend.compiler.config
+        ):  # torch's own way to this imports the whole compiler.
+            context.compiler_config = torch._inductor.config.get_config_copy()
+    return context
+
+
+def _is_for_the_user() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _FOR_THE_USER:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "functorch", "graphpickle")

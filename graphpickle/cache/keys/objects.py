@@ -1,0 +1,156 @@
+"""The state of Python's objects, classes and modules, read without running their code."""
+
+import abc
+import contextvars
+import copyreg
+import functools
+import re
+import threading
+import weakref
+from _abc import _get_dump
+from types import BuiltinFunctionType, GeneratorType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import numpy
+import torch
+
+from graphpickle.cache.keys import Uncacheable
+from graphpickle.cache.keys.origins import is_toolchain
+from graphpickle.cache.keys.torch_private import values
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+# What Python and libraries work out from the rest of a class, often on first use, or that says where it stands.
+_DERIVED_MEMBER = re.compile(
+    r"_abc_impl|_is_protocol|_value2member_map_|_hashable_values_|__pydantic_\w+"
+    r"|__(dict|weakref|module|firstlineno|static_attributes|slotnames|signature|annotate\w*|annotations\w*)__"
+)
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """An object's own attributes."""
+    try:
+        found = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        found = {}
+    for cls in type(value).__mro__:
+        if "__slots__" in vars(cls):
+            for name, slot in vars(cls).items():
+                if isinstance(slot, MemberDescriptorType):
+                    try:
+                        found[name] = slot.__get__(value)
+                    except AttributeError:
+                        continue
+    if issubclass(type(value), torch.nn.Module):
+        return values.without_counters(found)
+    return {name: field for name, field in found.items() if not _is_incidental(name, field)}
+
+
+def _is_incidental(name: str, value: object) -> bool:
+    """A remembered hash of a string differs in every process, and so do the ids that Dynamo notes."""
+    is_hash = name.startswith("_") and name.endswith("hash") and type(value) is int and value.bit_length() > 32
+    return is_hash or name in values.DYNAMO_NOTES
+
+
+def class_members(cls: type) -> dict[str, Any]:
+    members = {
+        name: value
+        for name, value in sorted(vars(cls).items())
+        if not _DERIVED_MEMBER.fullmatch(name) and name not in values.CLASS_COUNTERS
+    }
+    annotations = vars(cls).get("__annotations__")
+    return members | {"__annotations__": list(annotations) if isinstance(annotations, dict) else []}
+
+
+def module_members(module: ModuleType) -> dict[str, Any]:
+    """Without what the import system and Dynamo keep there."""
+    return {
+        name: value
+        for name, value in sorted(vars(module).items())
+        if name in ("__getattr__", "__version__") or not (name.startswith("__") or values.is_dynamo_global(name))
+    }
+
+
+def can_change(cls: type) -> bool:
+    return bool(cls.__flags__ & _HEAP_TYPE)
+
+
+def registrations(cls: type) -> list[str]:
+    """The calls of `ABC.register` that involve this class, other than among the classes of Python and torch."""
+    return _registrations(abc.get_cache_token()).get(id(cls), [])
+
+
+@functools.lru_cache(maxsize=1)
+def _registrations(token: object) -> dict[int, list[str]]:
+    """Python changes `token` at every registration."""
+    found: dict[int, set[str]] = {}
+    pending, seen = [object], set()
+    while pending:
+        for base in type.__subclasses__(pending.pop()):
+            if id(base) in seen:
+                continue
+            seen.add(id(base))
+            pending.append(base)
+            if "_abc_impl" not in vars(base):
+                continue
+            for member in filter(None, (reference() for reference in _get_dump(base)[0])):
+                # Each pair is noted on the side that is the user's: the other side's pairs vary with what is imported.
+                owner = base if is_toolchain(member.__module__) else member
+                if is_toolchain(owner.__module__):
+                    owner = member if member is torch.Tensor or member is torch.nn.Module else None
+                if owner is not None:
+                    found.setdefault(id(owner), set()).add(f"{_name(member)} is a {_name(base)}")
+    return {number: sorted(pairs) for number, pairs in found.items()}
+
+
+def _name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def has_native_state(kind: type) -> bool:
+    return any(map(_is_native, kind.__mro__[:-1]))
+
+
+def _is_native(cls: type) -> bool:
+    if cls.__module__ == "typing":
+        return False
+    static = cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE
+    new = vars(cls).get("__new__")
+    return bool(static) or (isinstance(new, BuiltinFunctionType) and new.__self__ is cls)
+
+
+def native_state(value: Any) -> object:
+    """What an object keeps outside its attributes, because its class is written in C."""
+    kind = type(value)
+    for base in (int, float, str, bytes, complex):
+        if isinstance(value, base):
+            return base.__getnewargs__(value)  # type: ignore[union-attr, arg-type]
+    if isinstance(value, staticmethod | classmethod):
+        return value.__func__
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if isinstance(value, GeneratorType):  # A context manager that serves as a decorator keeps one.
+        return value.gi_code, value.gi_frame and (value.gi_frame.f_lasti, value.gi_frame.f_locals)
+    if isinstance(value, threading.local):
+        return vars(value)
+    if isinstance(value, weakref.ref):
+        return value()
+    if isinstance(value, contextvars.ContextVar):
+        return _context_value(value)
+    try:
+        reducer = copyreg.dispatch_table.get(kind)
+        state = reducer(value) if reducer else value.__reduce_ex__(4)
+    except Exception:
+        if is_toolchain(kind.__module__) and not values.is_torch_type(kind) and not hasattr(kind, "__iter__"):
+            return None  # a lock or a descriptor
+        raise Uncacheable(f"the trace can read a {_name(kind)}, whose state is hidden") from None
+    if isinstance(state, str):
+        return state
+    layout = (value.strides, value.flags.writeable) if isinstance(value, numpy.ndarray) else None
+    return (*state[:3], *(list(items or ()) for items in state[3:5]), layout)
+
+
+def _context_value(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []

@@ -1,0 +1,317 @@
+"""Watches a trace through Python's profiling hook, which sees every call of a Python or a C function.
+
+Each code object gets a listener when it is first seen. The user's code is noted in `Reads`. What it asks of the world
+outside Python's objects is keyed if it can be asked again. Any other call that is not known to be pure is refused.
+"""
+
+import contextlib
+import cProfile
+import gc
+import importlib
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from importlib._bootstrap import _find_and_load  # type: ignore[attr-defined]
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import numpy
+import torch
+
+from graphpickle.cache.keys import Uncacheable, questions
+from graphpickle.cache.keys.origins import is_toolchain, registered_name
+from graphpickle.cache.keys.reads import Reads
+from graphpickle.cache.keys.torch_private import state, tracers
+
+Listener = Callable[[FrameType, str, Any], None]
+"""Takes the arguments of a profiling hook."""
+
+_PURE_MODULES = frozenset(
+    "builtins sys math cmath itertools collections functools operator abc sre re struct json codecs weakref hashlib "
+    "heapq bisect contextvars warnings unicodedata binascii zlib string locale decimal statistics typing ast thread "
+    "array pickle types md5 sha1 sha2 sha256 sha512 sha3 blake2 datetime gc imp marshal opcode stat csv ctypes "
+    "weakrefset lzma bz2 zoneinfo".split()
+)
+_IMPURE_FUNCTIONS = frozenset(
+    "input __subclasses__ now today utcnow start_new_thread start_joinable_thread get_objects get_referrers".split()
+)
+_PURE_FUNCTIONS = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex", "sleep", "strerror"})
+_OPENS_UNSEEN = frozenset({"fromfile", "from_file"})
+_WRITING = frozenset({"write", "writelines", "flush", "isatty", "fileno", "close", "__exit__", "__enter__"})
+_OTHER_THREADS = re.compile(r"threading:(start|join|wait)|(queue|concurrent\.futures[\w.]*|multiprocessing\.pool):\w+")
+_IMPORT, _IMPORT_BY_NAME = _find_and_load.__code__, importlib.import_module.__code__  # type: ignore[attr-defined]
+_ENVIRON = type(os.environ)
+_ENVIRON_CODES = (_ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__, _ENVIRON.__len__.__code__)
+_QUIET_LIBRARIES = ("logging", "warnings", "linecache", "tqdm", "importlib._bootstrap", "_frozen_importlib", "sympy")
+
+
+class Watcher:
+    def __init__(self, reads: Reads, listeners: dict[CodeType, Listener] | None = None) -> None:
+        """`listeners` are for code of torch's that the caller wants to hear of."""
+        self.reads = reads
+        self.folded: set[CodeType] = set()
+        """Functions of the toolchain that inlined code holds, and that Dynamo may call in its place."""
+        self._special = {id(code): listener for code, listener in (listeners or {}).items()}
+        self._listeners: dict[int, Listener | None] = {}
+        self._seen: list[CodeType] = []  # Keeps the ids in use.
+        self._unnamed_files, self._files = 0, dict[int, object]()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        listeners, meet = self._listeners, self._meet
+
+        def hook(frame: FrameType, event: str, argument: object) -> None:
+            listener = listeners.get(id(frame.f_code), meet)
+            if listener is not None:
+                try:
+                    listener(frame, event, argument)
+                except Exception as error:  # It must not surface inside the traced code.
+                    problem = str(error) if isinstance(error, Uncacheable) else f"{frame.f_code.co_name}: {error!r}"
+                    self.reads.refuse(problem)
+                    listeners[id(frame.f_code)] = None
+
+        tracers.hide_from_dynamo(hook.__code__)
+        state.forget_shardings()
+        drawn = _numpy_state()
+        with profiling(hook):
+            try:
+                yield
+            finally:
+                if sys.getprofile() is not hook:
+                    self.reads.refuse("a profiler started during the trace")
+        if self._unnamed_files:
+            self.reads.refuse("the traced code opens a file whose name cannot be learned")
+        if self.reads.executed and drawn != _numpy_state():
+            self.reads.refuse("the traced code draws random numbers from NumPy")
+
+    def _meet(self, frame: FrameType, event: str, argument: object) -> None:
+        code = frame.f_code
+        self._seen.append(code)
+        listener = self._listeners[id(code)] = self._listener_for(code, str(frame.f_globals.get("__name__")))
+        if listener is not None:
+            listener(frame, event, argument)
+
+    def _listener_for(self, code: CodeType, module: str) -> Listener | None:
+        if id(code) in self._special:
+            return self._special[id(code)]
+        if not is_toolchain(module):
+            return self._in_users_code
+        if code is _IMPORT or code is _IMPORT_BY_NAME:
+            return self._in_import
+        if any(code is known for known in _ENVIRON_CODES):
+            return self._in_environ
+        if tracers.reads_rank(module, code.co_name):
+            return self._in_rank_query
+        if questions.is_question(module, code.co_name):
+            return self._in_question
+        if _OTHER_THREADS.fullmatch(f"{module}:{code.co_name}"):
+            return self._in_threading
+        if code is tracers.RECORD_OPERATOR:
+            return self._in_recorded_operator
+        if tracers.may_read_elements(module):
+            return self._in_tensor_method
+        return self._in_library if _is_library(module) and not module.startswith(_QUIET_LIBRARIES) else None
+
+    def _in_users_code(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            if frame.f_code in self.reads.executed:
+                return
+            if self._is_tracers_own(frame):
+                self._listeners[id(frame.f_code)] = None
+            elif not _is_incidental(frame):
+                self.reads.runs(frame.f_code, frame.f_globals)
+        elif event == "c_call" and frame.f_code in self.reads.executed:
+            module = _home_of(argument)
+            if module.startswith("torch") or isinstance(getattr(argument, "__self__", None), torch.Tensor):
+                self._calls_torch(argument)
+            elif not _is_pure(argument, module) and not _is_incidental(frame):
+                self._calls_outside(argument, module)
+
+    def _is_tracers_own(self, frame: FrameType) -> bool:
+        """Whether this is code that the toolchain has generated for itself, such as a guard or a named tuple's."""
+        code, caller = frame.f_code, frame.f_back
+        if code.co_name != "<module>" and (registered_name(frame.f_globals) or os.path.isfile(code.co_filename)):
+            return False
+        is_described = any(code in reach.codes for reach in self.reads.prober.reaches.values())
+        return not is_described and caller is not None and caller.f_code not in self.reads.executed
+
+    def _in_library(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call" and not _is_pure(argument, module := _home_of(argument)) and self._is_for_model(frame):
+            self._calls_outside(argument, module)
+
+    def _in_question(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and self._is_for_model(frame) and (question := questions.asked_in(frame)):
+            self.asks(question)
+        elif event == "c_call" and _is_library(frame.f_globals["__name__"]):
+            self._in_library(frame, event, argument) if not questions.asked_in(frame) else None
+
+    def _in_environ(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and self._is_for_model(frame):
+            if frame.f_code.co_name == "__getitem__":
+                self.reads.add(("environment variable", os.fsdecode(frame.f_locals["key"])))
+            else:
+                self.reads.add(("the whole environment", ""))
+
+    def _in_import(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event != "return":
+            return
+        name = argument.__name__ if isinstance(argument, ModuleType) else frame.f_locals["name"]
+        by_model = (frame.f_back is not None and self._is_for_model(frame.f_back)) or frame.f_code in self.folded
+        if by_model or (tracers.is_dynamo(frame.f_back) and name in self.reads.names | self.reads.strings):
+            self.reads.imports(name)
+            self.reads.after_import()
+            if frame.f_code is _IMPORT_BY_NAME and isinstance(argument, ModuleType) and frame.f_code not in self.folded:
+                self.reads.passes_on(argument)
+
+    def _in_threading(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and self._is_for_model(frame):
+            self.reads.refuse("the traced code runs part of its work in another thread or process")
+
+    def _in_rank_query(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and state.is_distributed() and tracers.is_for_graph(frame):
+            self.reads.add_afterwards(("rank", ""))
+
+    def _in_recorded_operator(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and tracers.depends_on_data(frame):
+            self.reads.reads_elements = True
+
+    def _in_tensor_method(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_call" and tracers.reads_elements(argument):
+            self.reads.reads_elements = True
+
+    def asks(self, question: str) -> None:
+        if question.startswith("torch"):
+            self.reads.add_afterwards(("answer to", question))
+            for device in tracers.devices_asked_about(question):
+                self.reads.add_afterwards(("device", device))
+        else:
+            self.reads.add(("answer to", question))
+
+    def _calls_torch(self, function: Any) -> None:
+        if tracers.reads_elements(function):
+            self.reads.reads_elements = True
+        elif function.__name__ in _OPENS_UNSEEN:
+            self.reads.refuse(f"the traced code reads a file with {function.__name__}")
+        elif question := questions.without_arguments(function):
+            self.asks(question)
+
+    def _calls_outside(self, function: Any, module: str) -> None:
+        owner = getattr(function, "__self__", None)
+        if function is io.open:
+            self._unnamed_files += 1  # The hook is not told the arguments. The file's first method shows its name.
+        elif isinstance(owner, io.IOBase):
+            self._uses_file(owner, function.__name__)
+        elif question := questions.without_arguments(function):
+            self.asks(question)
+        else:
+            self.reads.refuse(f"the traced code calls {module.lstrip('_')}.{function.__name__}, which no key can cover")
+
+    def _uses_file(self, file: Any, method: str) -> None:
+        name = getattr(file, "name", None)
+        if id(file) in self._files or file in (sys.stdout, sys.stderr):
+            return
+        if self._unnamed_files and isinstance(name, str | bytes | os.PathLike):
+            self._unnamed_files -= 1
+            self._files[id(file)] = file
+            if "r" in file.mode or "+" in file.mode:
+                self.reads.add(("file", os.fsdecode(name)))
+        elif method not in _WRITING and (name is not None or not self.reads.executed):
+            self.reads.refuse("the traced code reads from a file that was already open")
+
+    def _is_for_model(self, frame: FrameType) -> bool:
+        """Whether a frame works for the traced code rather than for the tracer, and not within a keyed question."""
+        outermost = frame
+        for caller in _stack(frame):
+            module = str(caller.f_globals.get("__name__"))
+            if caller.f_code in self.reads.executed:
+                return not _is_incidental(frame if caller is frame else outermost.f_back or caller)
+            if caller is not frame:
+                if not _is_library(module):
+                    break
+                if module.startswith(_QUIET_LIBRARIES) or self._is_keyed_question(caller):
+                    return False
+            outermost = caller
+        return outermost.f_code in self.folded
+
+    def _is_keyed_question(self, frame: FrameType) -> bool:
+        return questions.is_question(frame.f_globals["__name__"], frame.f_code.co_name) and bool(
+            questions.asked_in(frame)
+        )
+
+
+@contextlib.contextmanager
+def profiling(hook: Listener | None) -> Iterator[None]:
+    previous = sys.getprofile()
+    sys.setprofile(hook)
+    try:
+        yield
+    finally:
+        if isinstance(previous, cProfile.Profile):
+            previous.enable()
+        else:
+            sys.setprofile(previous)
+
+
+def _is_library(module: str) -> bool:
+    """Whether a module of the toolchain works for whoever calls it, unlike the tracers."""
+    is_tracer = module.startswith(("torch", "functorch", "graphpickle")) and module != "torch.serialization"
+    return is_toolchain(module) and not is_tracer
+
+
+def _home_of(function: Any) -> str:
+    """The module of a C function, or of the class of a C method."""
+    owner = getattr(function, "__self__", None)
+    if function.__module__ or owner is None or isinstance(owner, ModuleType):
+        return str(function.__module__ or getattr(owner, "__name__", "builtins"))
+    kind = owner if isinstance(owner, type) else type(owner)
+    return str(next((base for base in kind.__mro__ if function.__name__ in vars(base)), object).__module__)
+
+
+def _is_pure(function: Any, module: str) -> bool:
+    """Whether a C function gives only what Python's objects and the versions of packages settle."""
+    name = function.__name__
+    if module.partition(".")[0] not in sys.stdlib_module_names:
+        return name not in _OPENS_UNSEEN and "safe_open" not in function.__qualname__
+    if "safe_open" in function.__qualname__:
+        return False
+    return name in _PURE_FUNCTIONS or (module.lstrip("_") in _PURE_MODULES and name not in _IMPURE_FUNCTIONS)
+
+
+def _numpy_state() -> str:
+    _, key, position, *_ = numpy.random.get_state()
+    return f"{key[0]} {position}"  # type: ignore[index]
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers, up to the call into the cache."""
+    while frame and not str(frame.f_globals.get("__name__")).startswith("graphpickle."):
+        yield frame
+        frame = frame.f_back
+
+
+def _is_incidental(frame: FrameType) -> bool:
+    """Whether a frame runs for an import, a log message, the garbage collector or a search through every module."""
+    collector_callbacks = [_code_of(callback) for callback in gc.callbacks]
+    return any(
+        caller.f_code.co_name in ("_find_and_load", "__del__", "_showwarnmsg")
+        or caller.f_code in collector_callbacks
+        or caller.f_globals.get("__name__") == "logging"
+        or _answers_a_search(caller)
+        for caller in _stack(frame)
+    )
+
+
+def _code_of(callback: Any) -> CodeType | None:
+    """Of a function, a method, a partial or a callable object."""
+    function = getattr(callback, "func", callback)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+
+
+def _answers_a_search(frame: FrameType) -> bool:
+    """Pickle and inspect ask every imported module for attributes, which wakes those that load lazily."""
+    if frame.f_code.co_name not in ("__getattr__", "__getattribute__") or not frame.f_back:
+        return False
+    asked = frame.f_locals.get(frame.f_code.co_varnames[0])  # a module, or a name if the function is the module's
+    return issubclass(type(asked), ModuleType | str) and is_toolchain(frame.f_back.f_globals.get("__name__"))
