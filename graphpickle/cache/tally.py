@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 
 log = logging.getLogger("graphpickle.cache")
 
@@ -32,14 +33,22 @@ class Tally:
         self.hits = self.misses = 0
         self.seconds_saved = 0.0
         self.reasons: list[str] = []
+        self.listeners: list[Callable[[int, int, float], None]] = []
+        """Each is told what is added to the hits, the misses and the seconds saved."""
+
+    def add(self, hits: int, misses: int, seconds_saved: float) -> None:
+        self.hits += hits
+        self.misses += misses
+        self.seconds_saved += seconds_saved
+        for listener in self.listeners:
+            listener(hits, misses, seconds_saved)
 
     def hit(self, label: str, seconds_saved: float = 0.0) -> None:
-        self.hits += 1
-        self.seconds_saved += seconds_saved
+        self.add(1, 0, seconds_saved)
         log.debug("hit: %s", label)
 
     def miss(self, label: str, reasons: list[str]) -> None:
-        self.misses += 1
+        self.add(0, 1, 0.0)
         self.reasons = reasons
         more = f"; and {len(reasons) - LOGGED_REASONS} more" if len(reasons) > LOGGED_REASONS else ""
         log.info("miss: %s: %s%s", label, "; ".join(reasons[:LOGGED_REASONS]), more)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -29,9 +30,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="graphpickle", description="Inspect, check, compare, draw and convert saved FX graphs.")
     parser.add_argument("--version", action="version", version=f"graphpickle {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for define in (_inspect, _verify, _diff, _source, _draw, _convert, _cache):
+    for define in (_inspect, _verify, _diff, _source, _draw, _convert, _cache, _run):
         define(commands)
-    arguments = parser.parse_args(argv)
+    own, program = _split_program(list(sys.argv[1:] if argv is None else argv))
+    arguments = parser.parse_args(own)
+    arguments.program = program
     arguments.limits = Limits(**dict(getattr(arguments, "limit", ())))
     return arguments
 
@@ -136,6 +139,28 @@ def _cache(commands: Any) -> None:
         if action == "prune":
             shrink = "then remove the least recently used, until the folder fits, such as 500MB or 2GiB"
             parser.add_argument("--max-bytes", type=_size, metavar="SIZE", help=shrink)
+
+
+def _run(commands: Any) -> None:
+    details = "Every torch.compile in the program and in its workers goes through the cache."
+    parser = _command(commands, "run", "run a Python program with a warm start", details)
+    parser.usage = "graphpickle run [--cache LOCATION] [--strict] [--verify] (SCRIPT | -m MODULE) [ARGS ...]"
+    location = "a folder or URL (default: $GRAPHPICKLE_CACHE, else the user's cache folder)"
+    parser.add_argument("--cache", metavar="LOCATION", help=location)
+    parser.add_argument("--strict", action="store_true", help="fail with the reason, instead of compiling anything")
+    parser.add_argument("--verify", action="store_true", help="compare every hit with a fresh trace")
+
+
+def _split_program(words: list[str]) -> tuple[list[str], list[str]]:
+    """The command's own words, and the program that `run` is given. argparse would act on that one's `--` and flags."""
+    end = 1
+    while words[:1] == ["run"] and end < len(words):
+        if words[end] == "--":
+            return words[:end], words[end + 1 :]
+        if not words[end].startswith("-") or words[end].startswith("-m"):
+            return words[:end], words[end:]
+        end += 2 if words[end] == "--cache" else 1
+    return words, []
 
 
 def _add_loading(parser: argparse.ArgumentParser, fake_help: str = "") -> None:

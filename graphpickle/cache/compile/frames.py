@@ -136,7 +136,7 @@ class FrameCache(BackendStandIn):
                 if stored.is_counted:
                     self._job.policy.tally.hit(key.label, saved)
                 else:
-                    self._job.policy.tally.seconds_saved += saved
+                    self._job.policy.tally.add(0, 0, saved)
                 self._note_gradients(key)
                 return outcome
         return None

@@ -5,17 +5,12 @@ bound to torch.compile earlier, and what torch.compile returns is still made by 
 """
 
 import dataclasses
-import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
-from torch._dynamo import eval_frame
-
-from graphpickle.cache.compile.torch_private.backends import Backend
-from graphpickle.cache.compile.torch_private.hooking import intercept
 
 # They call torch.compile for their user. Other parts of torch compile for their own ends.
 _FOR_THE_USER = ("torch", "torch.compiler", "torch.nn.modules.module")
@@ -23,8 +18,8 @@ _FOR_THE_USER = ("torch", "torch.compiler", "torch.nn.modules.module")
 
 @dataclasses.dataclass(eq=False)
 class Diversion:
-    frame_cache: Callable[[Backend, int | None], Any]
-    """Takes a backend and a limit of variants."""
+    frame_cache: Callable[[object, int | None], Any]
+    """Takes torch's wrapper of a backend, and a limit of variants."""
     forgo: Callable[[str], None]
 
 
@@ -34,8 +29,11 @@ _replaced: list[Callable[..., Any]] = []
 
 def start(diversion: Diversion) -> None:
     if not _diversions:
-        _replaced[:] = [torch._dynamo.optimize]
-        torch._dynamo.optimize = _optimize
+        # Not `torch._dynamo`, an attribute that is set only once its import has ended.
+        dynamo: Any = sys.modules.get("torch._dynamo") or importlib.import_module("torch._dynamo")
+        if dynamo.optimize is not _optimize:
+            _replaced[:] = [dynamo.optimize]
+            dynamo.optimize = _optimize
     _diversions.append(diversion)
 
 
@@ -46,7 +44,6 @@ def stop(diversion: Diversion) -> None:
             torch._dynamo.optimize = _replaced[0]
 
 
-@functools.wraps(eval_frame.optimize)
 def _optimize(*args: Any, **arguments: Any) -> Any:
     optimize, compiler = _replaced[0], arguments.get("backend")
     wrappers = (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper)
@@ -56,14 +53,13 @@ def _optimize(*args: Any, **arguments: Any) -> Any:
     if arguments.get("guard_filter_fn") or type(compiler) not in wrappers:
         diversion.forgo("it is compiled with the option guard_filter_fn or use_aoti")
         return optimize(*args, **arguments)
-    backend = Backend(compiler)
-    frames = diversion.frame_cache(backend, arguments.pop("recompile_limit", None))
+    from graphpickle.cache.compile.torch_private.hooking import intercept
+
+    frames = diversion.frame_cache(compiler, arguments.pop("recompile_limit", None))
     context = optimize(*args, **{**arguments, "backend": frames})
     intercept(context, frames.convert)
-    if backend.is_inductor and hasattr(context, "compiler_config"):
-        with torch._inductor.config.patch(
-            backend.compiler.config
-        ):  # torch's own way to this imports the whole compiler.
+    if isinstance(compiler, torch._TorchCompileInductorWrapper) and hasattr(context, "compiler_config"):
+        with torch._inductor.config.patch(compiler.config):  # torch's own way to this imports the whole compiler.
             context.compiler_config = torch._inductor.config.get_config_copy()
     return context
 
