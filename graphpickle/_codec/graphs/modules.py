@@ -223,8 +223,8 @@ def _decode_module_state(decoder: Decoder, module: Any, graph: fx.Graph | None, 
     state = dict(vars(module)) if sets_own_state else vars(module)
     state.update(attributes)
     for name, table in as_pairs(flat):
-        if name not in modules.CONTAINER_TYPES:
-            raise InvalidPayloadError(f"a module has the unknown table {name!r:.200}")
+        if type(name) is not str or name not in modules.CONTAINER_TYPES:
+            raise InvalidPayloadError("a module has a table of an unknown name")
         state[name] = expect(table, modules.CONTAINER_TYPES[name], "a table of a module")
         kind: Any = _MEMBER_TYPES.get(name)
         for key, member in table.items() if kind else ():
