@@ -6,10 +6,10 @@ import numpy as np
 from graphpickle._format.budget import BYTE, Budget
 from graphpickle.errors import InvalidPayloadError
 
-_ITEM = 100  # a place in an array
-_NUMBER = _ITEM + 32 * BYTE
-_TEXT = _ITEM + 52 * BYTE
-_ROW = _ITEM + 1200  # most arrays are rows, which are then checked and built
+_ITEM = 42 * BYTE  # a place in an array, and in the copies through which it reaches its container
+_NUMBER = _ITEM + 24 * BYTE
+_TEXT = _ITEM + 48 * BYTE
+_ROW = _ITEM + 900  # most arrays are rows, which are then checked and built
 _CHARACTER = 5 * BYTE  # one wide character widens the whole string
 _SHORT_FRAME = 1 << 17
 _SLICE = 1 << 20

@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from graphpickle._format.files import clean_path, file_errors, require_binary_file
 from graphpickle.errors import DamagedPayloadError, UsageError
@@ -19,7 +19,7 @@ _DECOMPRESSING = ("gzip", "bz2", "lzma", "zipfile", "compression")  # the module
 class Source:
     """A payload in memory."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
         view = memoryview(data)
         self._view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
         self.size = len(self._view)
@@ -84,7 +84,7 @@ class FileSource(StreamSource):
             return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))[self._start :]
 
 
-def memory_source(data: Any) -> Source:
+def memory_source(data: bytes | bytearray | memoryview) -> Source:
     try:
         return Source(data)
     except TypeError:
@@ -94,7 +94,7 @@ def memory_source(data: Any) -> Source:
 
 
 @contextlib.contextmanager
-def file_source(file: Any) -> Iterator[Source]:
+def file_source(file: str | os.PathLike | BinaryIO) -> Iterator[Source]:
     """The payload at a path, or in an open binary file."""
     if isinstance(file, str | os.PathLike):
         path = clean_path(file)
@@ -108,7 +108,7 @@ def file_source(file: Any) -> Iterator[Source]:
 
 
 @contextlib.contextmanager
-def any_source(data_or_file: Any) -> Iterator[Source]:
+def any_source(data_or_file: bytes | bytearray | memoryview | str | os.PathLike | BinaryIO) -> Iterator[Source]:
     if isinstance(data_or_file, bytes | bytearray | memoryview):
         yield Source(data_or_file)
     else:

@@ -183,7 +183,13 @@ def _add_limit(parser: argparse.ArgumentParser) -> None:
 
 
 class _AddDevice(argparse.Action):
-    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        option_string: str | None = None,
+    ) -> None:
         source, is_pair, target = (part.strip() for part in value.partition("="))
         if namespace.device is not None and not (is_pair and isinstance(namespace.device, dict)):
             parser.error("--device takes one device, or several pairs such as cuda:0=npu:0")

@@ -11,7 +11,6 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from graphpickle.cli import terminal
 from graphpickle.cli.arguments import parse
@@ -19,6 +18,7 @@ from graphpickle.cli.remedies import explain
 from graphpickle.errors import GraphPickleWarning
 
 ERROR = 2
+_CLOSED_PIPE = 141  # what a shell reports for SIGPIPE, which not every platform has
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, OSError):
             _drop_unwritable_output()
         if isinstance(error, BrokenPipeError) or isinstance(error.__cause__, BrokenPipeError):
-            return 128 + signal.SIGPIPE
+            return _CLOSED_PIPE
         if os.environ.get("GRAPHPICKLE_DEBUG"):
             for line in traceback.format_exc().splitlines():
                 print(terminal.printable(line), file=sys.stderr)
@@ -66,7 +66,7 @@ def _ending_cleanly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _warnings_as_lines() -> Iterator[None]:
-    def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
         if isinstance(message, GraphPickleWarning):  # torch's are about code that the user did not write
             terminal.report("warning", *explain(message))
 

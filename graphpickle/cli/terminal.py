@@ -4,7 +4,6 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from graphpickle.options import Progress
 from graphpickle.tools.summary.text import Section, plain_text, printable
@@ -20,7 +19,7 @@ def report(kind: str, *lines: str) -> None:
     print(f"graphpickle: {kind}: {text}" if lines else f"graphpickle: {kind}", file=sys.stderr)
 
 
-def show_json(document: Any) -> None:
+def show_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 

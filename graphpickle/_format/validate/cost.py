@@ -26,6 +26,7 @@ _COPYING = 150
 _CHECKING = MICROSECOND
 _GRAPH = 60 * MICROSECOND
 _INLINED_NODE = 30 * MICROSECOND
+_USUAL_METADATA = 32  # keys of a node
 _USUAL_PUBLIC_FORM = 64  # nodes
 
 _EFFORTS = {
@@ -183,4 +184,6 @@ def pay_for_metadata(tables: Tables, sizes: list[int], budget: Budget) -> None:
                 copied += widths[operand] if key in schema.STACK_KEYS else 0
                 printed += sizes[operand] if key == "desc" else 0
     budget.limits.enforce("max_values", copied // 4 + printed)
-    budget.spend(copied * _COPYING + printed * _VISITING)
+    entries = sum(len(column) for metadata in tables.node_metadata for column in metadata.columns.values())
+    unusual = max(0, entries - _USUAL_METADATA * sum(len(graph.names) for graph in tables.graphs))
+    budget.spend(copied * _COPYING + (printed + unusual) * _VISITING)
