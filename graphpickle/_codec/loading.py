@@ -60,7 +60,7 @@ def _decode_tensors(decoder: Decoder, payload: Payload, request: Request) -> Non
         if not request.fake:
             memories = StorageLoader(payload, views, request.progress).load(mmap=request.mmap)
             adopted = externals.bind_storages(views, memories)
-        with refusal_of("a tensor", *TORCH_REFUSALS):
+        with refusal_of("a tensor", *TORCH_REFUSALS, AssertionError):  # as for a symbol that has no range
             decoder.objects += reversed(build_tensors(decoder, views, memories))
     for operand, tensor in adopted.items():
         decoder.objects[operand] = tensor

@@ -9,7 +9,6 @@ _GROUPS, or several of those joined by "|".
 """
 
 import enum
-import functools
 import inspect
 import math
 from collections.abc import Iterator
@@ -129,6 +128,7 @@ class RowView:
     """A class with a tag describes that tag. One without holds what several have in common."""
 
     tag: ClassVar[str]
+    tags: ClassVar[frozenset[str]] = frozenset()  # its own, and those of its subclasses
     fields: ClassVar[tuple[Field[Any], ...]] = ()
     in_arguments: ClassVar[InArguments] = InArguments.REFUSED
     printed_with: ClassVar[str | None] = None  # the global name that its repr() uses
@@ -149,9 +149,13 @@ class RowView:
         for position, field in enumerate(own, 1 + len(cls.fields)):
             field.position = position
         cls.fields = (*cls.fields, *own)
+        cls.tags = frozenset()
         if tag is not None:
             cls.tag = tag
             VIEWS[tag] = cls
+            for family in cls.__mro__:
+                if issubclass(family, RowView):
+                    family.tags |= {tag}
 
 
 class Leaf(RowView):
@@ -703,9 +707,8 @@ def _signature(fields: list[Operands[Any]]) -> Signature:
     return Signature(kinds, least, most, 2 if isinstance(last, Pairs) else 1)
 
 
-@functools.cache
 def tags_of(*families: type[RowView]) -> frozenset[str]:
-    return frozenset(tag for tag, view in VIEWS.items() if issubclass(view, families))
+    return frozenset().union(*(family.tags for family in families))
 
 
 OPERAND_FIELDS = {tag: [field for field in view.fields if isinstance(field, Operands)] for tag, view in VIEWS.items()}

@@ -20,7 +20,7 @@ _DEVICE_QUERY = torch.ops.prim.device.default
 def meta_storage(nbytes: Any) -> torch.UntypedStorage:
     if isinstance(nbytes, torch.SymInt):
         # torch asks whether the size is negative. Finding out would add a guard, and can take sympy minutes.
-        node = copy.copy(nbytes.node)
+        node: Any = copy.copy(nbytes.node)
         node.ge = lambda _: nbytes.node.wrap_bool(True)
         try:
             return torch.empty((torch.SymInt(node),), dtype=torch.uint8, device=_META).untyped_storage()

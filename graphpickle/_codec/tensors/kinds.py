@@ -209,7 +209,7 @@ def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, leng
         raise InvalidPayloadError("the cached lengths of a jagged tensor are malformed")
     if not (offsets.dim() == 1 and len(offsets) and 1 <= ragged_dimension <= values.dim()):
         raise InvalidPayloadError("the offsets of a jagged tensor are malformed")
-    if values.device != offsets.device or (lengths is not None and lengths.dim() != 1):
+    if values.device != offsets.device or (lengths is not None and lengths.shape != (len(offsets) - 1,)):
         raise InvalidPayloadError("the parts of a jagged tensor do not fit together")
     if tensors.is_fake(values):
         decoder.part(FakeWorld).shape_env()  # the ragged size is a symbol

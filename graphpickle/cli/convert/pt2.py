@@ -7,6 +7,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -67,7 +68,7 @@ def write(root: object, name: str) -> None:
         terminal.report("warning", "a .pt2 holds the program alone; what was saved beside it is left out.")
 
 
-def _exported(gm: torch.fx.GraphModule, root: object) -> ExportedProgram:
+def _exported(gm: torch.fx.GraphModule, root: Any) -> ExportedProgram:
     is_pair = isinstance(root, tuple | list) and len(root) == 2 and root[0] is gm and isinstance(root[1], tuple | list)
     inputs = recorded_inputs(gm, root[1] if is_pair else None)
     if inputs is None:
