@@ -41,7 +41,7 @@ def _subscript(origin: Any, arguments: tuple[Any, ...]) -> Any:
 def _decode_generic(_: Decoder, origin: Any, *arguments: Any) -> Any:
     if not (isinstance(origin, type) or type(origin).__module__ == "typing"):
         raise InvalidPayloadError("a generic annotation has no type as its origin")
-    with refusal_of("an annotation", TypeError, SyntaxError, IndexError):
+    with refusal_of("an annotation", TypeError, SyntaxError, LookupError):
         return _subscript(origin, arguments)
 
 

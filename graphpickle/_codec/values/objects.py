@@ -265,7 +265,7 @@ def _decode_new(_: Decoder, kind: Any) -> Any:
 def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
     kind = type(instance)
     if hasattr(kind, "__setstate__") and not _is_builtin(kind):
-        instance.__setstate__(state)
+        set_state(instance, state)
         return
     if not _is_plain_state(kind, state):
         raise InvalidPayloadError(f"the state of a {kind.__qualname__} is malformed, or holds a reserved name")
@@ -280,9 +280,9 @@ def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
         object.__setattr__(instance, name, value)
 
 
-def set_state(instance: Any, state: dict[str, object]) -> None:
+def set_state(instance: Any, state: object) -> None:
     """torch's own __setstate__ methods only read their state, so what they miss is the payload's fault."""
-    is_torchs = type(instance).__setstate__.__module__.partition(".")[0] == "torch"
+    is_torchs = getattr(type(instance).__setstate__, "__module__", "").partition(".")[0] == "torch"
     refusals = (LookupError, TypeError, AttributeError, ValueError) if is_torchs else ()
     with refusal_of(f"the state of a {type(instance).__qualname__}", *refusals):
         instance.__setstate__(state)
