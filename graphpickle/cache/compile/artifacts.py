@@ -1,6 +1,7 @@
 """What the entries of graphs and frames hold. These are pickles, so only authentic entries may reach `unpack`."""
 
 import dataclasses
+import io
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,9 @@ import zstandard
 from graphpickle.cache.compile.torch_private.backends import Backend, Bundle, CustomResult
 from graphpickle.cache.compile.torch_private.bytecode import Bytecode
 from graphpickle.cache.compile.torch_private.hooking import Skip
-from graphpickle.cache.payloads import dump_bare_graph, load_bare_graph
+from graphpickle.cache.keys.torch_private import values
+from graphpickle.cache.payloads import dump_bare_graph, load_bare_graph, load_trusting
+from graphpickle.pickler import dumps
 
 KIND = "compiled"
 
@@ -54,11 +57,25 @@ def unpack(body: bytes) -> Any:
     return pickle.loads(zstandard.decompress(body))
 
 
+class _ResultPickler(pickle.Pickler):
+    """Pickle would bring a mesh back with the rank of the process that saved it. A payload binds it to the loader's."""
+
+    def persistent_id(self, obj: object) -> bytes | None:
+        return dumps(obj) if values.is_mesh_or_group(obj) else None
+
+
+class _ResultUnpickler(pickle.Unpickler):
+    def persistent_load(self, pid: bytes) -> object:
+        return load_trusting(pid)
+
+
 def pack_result(form: Bundle | CustomResult | torch.fx.GraphModule) -> bytes:
-    return pickle.dumps(dump_bare_graph(form) if isinstance(form, torch.fx.GraphModule) else form)
+    file = io.BytesIO()
+    _ResultPickler(file).dump(dump_bare_graph(form) if isinstance(form, torch.fx.GraphModule) else form)
+    return file.getvalue()
 
 
 def unpack_result(result: bytes, backend: Backend) -> Callable[..., Any]:
-    form = pickle.loads(result)
+    form = _ResultUnpickler(io.BytesIO(result)).load()
     compiled = load_bare_graph(form).forward if isinstance(form, bytes) else backend.restore(form)
     return lambda *args: compiled(*args)  # A function, which can be referred to weakly.

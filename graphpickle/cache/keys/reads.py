@@ -25,7 +25,7 @@ from graphpickle.cache.keys.origins import (
     registered_name,
 )
 from graphpickle.cache.keys.probes import Prober, described_answers
-from graphpickle.cache.keys.torch_private import operators, state, tracers, values
+from graphpickle.cache.keys.torch_private import operators, ranks, state, tracers, values
 
 MADE_FAKE = "weights and inputs"
 """The title of the given tensors that the tracer replaces by fakes, so that their elements never count."""
@@ -34,7 +34,6 @@ _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _READS_OWN_GLOBALS = frozenset({"globals", "eval", "exec"})
 _READS_ANY_GLOBALS = frozenset({"__globals__", "f_globals", "getmodule", "__import__"})
 _READS_LOG_LEVEL = frozenset({"isEnabledFor", "getEffectiveLevel", "level", "disabled"})
-_READS_RANK = frozenset({"rank", "_rank", "_coordinate_on_dim"})
 
 
 class Reads:
@@ -221,7 +220,7 @@ class Reads:
             self.add(("custom operators", self.word_list()))
         if self.inlined:  # Dynamo folds or inlines the calls that would show a read.
             self.add(("environment variables", self.word_list(strings_only=True)))
-        if state.is_distributed() and not _READS_RANK.isdisjoint(self.names):
+        if state.is_distributed() and not ranks.NAMES.isdisjoint(self.names):
             self.add(("rank", ""))
 
     def _failed_import(self, name: str) -> str:

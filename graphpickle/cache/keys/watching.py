@@ -23,7 +23,7 @@ import torch
 from graphpickle.cache.keys import Uncacheable, questions
 from graphpickle.cache.keys.origins import is_toolchain, registered_name
 from graphpickle.cache.keys.reads import Reads
-from graphpickle.cache.keys.torch_private import state, tracers
+from graphpickle.cache.keys.torch_private import ranks, state, tracers
 
 Listener = Callable[[FrameType, str, Any], None]
 """Takes the arguments of a profiling hook."""
@@ -73,7 +73,7 @@ class Watcher:
                     listeners[id(frame.f_code)] = None
 
         tracers.hide_from_dynamo(hook.__code__)
-        state.forget_shardings()
+        ranks.forget_shardings()
         drawn = _numpy_state()
         with profiling(hook):
             try:
@@ -102,7 +102,7 @@ class Watcher:
             return self._in_import
         if any(code is known for known in _ENVIRON_CODES):
             return self._in_environ
-        if tracers.reads_rank(module, code.co_name):
+        if ranks.is_query(module, code.co_name):
             return self._in_rank_query
         if questions.is_question(module, code.co_name):
             return self._in_question
@@ -170,7 +170,7 @@ class Watcher:
             self.reads.refuse("the traced code runs part of its work in another thread or process")
 
     def _in_rank_query(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and state.is_distributed() and tracers.is_for_graph(frame):
+        if event == "call" and state.is_distributed() and ranks.matters(frame):
             self.reads.add_afterwards(("rank", ""))
 
     def _in_recorded_operator(self, frame: FrameType, event: str, argument: Any) -> None:

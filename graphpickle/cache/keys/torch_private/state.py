@@ -117,15 +117,6 @@ def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def forget_shardings() -> None:
-    """DTensor remembers results that depend on the rank, and a trace that gets one never asks for the rank."""
-    if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor import _redistribute, debug
-
-        debug._clear_sharding_prop_cache()
-        _redistribute._gen_transform_infos.cache_clear()
-
-
 def unusual_mode() -> str | None:
     """An active mode that runs code of its own in a trace, and that no key describes."""
     if torch._C._len_torch_dispatch_stack():

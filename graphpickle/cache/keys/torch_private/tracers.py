@@ -23,10 +23,6 @@ QUESTIONS = re.compile(
 BINDINGS = "torch._C"
 """Its functions call their module "torch"."""
 
-_RANK_QUERIES = frozenset(
-    {"get_rank", "get_local_rank", "get_coordinate", "_sym_get_coordinate", "get_node_local_rank"}
-)
-_FOR_LOGS = ("logging", "torch._logging", "torch._dynamo.pgo", "torch._inductor.debug", "torch._inductor.utils")
 _READING = frozenset({"tolist", "numpy", "data_ptr", "untyped_storage", "_to_dlpack"})
 _SUSPENDING = frozenset({"_unset_dispatch_mode", "_pop_torch_dispatch_stack"})
 
@@ -47,16 +43,6 @@ def is_dynamo(frame: FrameType | None) -> bool:
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(("importlib", "_frozen_importlib")):
         frame = frame.f_back
     return frame is not None and str(frame.f_globals.get("__name__")).startswith("torch._dynamo")
-
-
-def reads_rank(module: str, name: str) -> bool:
-    return name in _RANK_QUERIES and module.startswith("torch.distributed")
-
-
-def is_for_graph(frame: FrameType) -> bool:
-    """Whether the rank is asked for by something other than the naming of a log line or a debug file."""
-    caller = frame.f_back
-    return caller is None or not str(caller.f_globals.get("__name__")).startswith(_FOR_LOGS)
 
 
 def depends_on_data(frame: FrameType) -> bool:

@@ -138,6 +138,10 @@ def is_dynamo_global(name: str) -> bool:
     return bool(_DYNAMO_GLOBAL.match(name))
 
 
+def is_mesh_or_group(value: object) -> bool:
+    return type(value).__name__ in ("DeviceMesh", "ProcessGroup") and is_torch_type(type(value))
+
+
 def essence(value: Any) -> tuple[Any, ...] | None:
     """What counts of an object of torch's that also holds the rank, a remembered hash or a connection."""
     kind = type(value)
