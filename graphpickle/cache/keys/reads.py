@@ -53,6 +53,8 @@ class Reads:
         self.operators: set[str] = set()
         self.reads_elements = False
         """Whether the trace may have read the elements of a real tensor."""
+        self.holds_group = False
+        """Whether inlined code has a process group or a mesh at hand."""
         self._problem: str | None = None
         self._afterwards: dict[Probe, None] = {}
         self._unimported: list[tuple[Mention, CodeType]] = []
@@ -220,7 +222,8 @@ class Reads:
             self.add(("custom operators", self.word_list()))
         if self.inlined:  # Dynamo folds or inlines the calls that would show a read.
             self.add(("environment variables", self.word_list(strings_only=True)))
-        if state.is_distributed() and not ranks.NAMES.isdisjoint(self.names):
+        asking = ranks.QUERIES | ranks.GROUP_MEMBERS if self.holds_group or self.executed else ranks.QUERIES
+        if state.is_distributed() and not asking.isdisjoint(self.names):
             self.add(("rank", ""))
 
     def _failed_import(self, name: str) -> str:

@@ -16,7 +16,7 @@ from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from graphpickle.cache.compile.torch_private import optimizers
 from graphpickle.cache.keys import questions
 from graphpickle.cache.keys.reads import Reads
-from graphpickle.cache.keys.torch_private import tracers
+from graphpickle.cache.keys.torch_private import tracers, values
 from graphpickle.cache.keys.watching import Listener, Watcher
 
 
@@ -97,6 +97,7 @@ class Recording:
 
     def _may_fold(self, value: Any) -> None:
         """Dynamo calls some functions while it traces, and answers others from what it knows."""
+        self._reads.holds_group |= values.is_mesh_or_group(value)
         if callable(value) and (routine := questions.routine_in(value)) is not None:
             if hasattr(routine, "__code__"):
                 self.watcher.folded.add(routine.__code__)

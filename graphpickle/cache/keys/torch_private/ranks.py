@@ -11,8 +11,8 @@ import sys
 from types import CodeType, FrameType
 
 QUERIES = frozenset({"get_rank", "get_local_rank", "get_coordinate", "_sym_get_coordinate", "get_node_local_rank"})
-NAMES = QUERIES | {"rank", "_rank", "_coordinate_on_dim"}
-"""Code that has one of these may get the rank from Dynamo, from C++ or from an attribute, with no call to show it."""
+GROUP_MEMBERS = frozenset({"rank", "_rank", "_coordinate_on_dim"})
+"""Code that names one of these may get the rank from a group or a mesh, with no call of Python's to show it."""
 
 _FOR_LOGS = ("logging", "torch._logging", "torch._dynamo.pgo", "torch._inductor.debug")
 
