@@ -1,30 +1,34 @@
-"""Whether two graphs are the same and, if not, where they differ. It reads the objects and never a payload."""
+"""Whether two graphs are the same and, if not, where they differ. It reads the objects and never a payload.
+
+One walk pairs the two objects' parts. The comparison for a pair's class yields findings, and further pairs.
+"""
 
 import enum
 import sys
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import fx, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.export import ExportedProgram
 from torch.fx.immutable_collections import immutable_dict, immutable_list
+from torch.fx.traceback import NodeSource
 from torch.utils.hooks import RemovableHandle
 
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.closures import describe_closure
 from graphpickle._torch.operators import OPERATOR_TYPES
 from graphpickle.errors import UsageError
-from graphpickle.tools.compare import graphs as compare_graphs
-from graphpickle.tools.compare import symbols as compare_symbols
-from graphpickle.tools.compare import tensors as compare_tensors
-from graphpickle.tools.compare import values as compare_values
-from graphpickle.tools.compare.torch_private import parts as comparable
+from graphpickle.tools.compare import arrays, graphs, symbols, tensors, values
+from graphpickle.tools.compare.torch_private import parts
 from graphpickle.tools.compare.torch_private.tensor_parts import plain_number, without_modes
 from graphpickle.tools.compare.walk import Finding, Pair, Place, Steps, Walk, by_key, show, unequal
 
+T = TypeVar("T")
 Comparison = Callable[[Walk, Pair], Steps]
 
 _REPEATS_SHOWN = 10
@@ -40,8 +44,8 @@ def node_kinds(gm: fx.GraphModule | fx.Graph | ExportedProgram) -> list[tuple[st
     graph = gm if isinstance(gm, fx.Graph) else getattr(gm, "graph", None)
     if not isinstance(graph, fx.Graph):
         raise UsageError(
-            f"node_kinds takes a GraphModule, Graph or ExportedProgram, not {show(gm)}. "
-            "Capture a model first, with torch.fx.symbolic_trace or torch.export.export."
+            f"node_kinds takes a GraphModule, Graph or ExportedProgram, not {show(gm)}",
+            remedy="Capture a model first, with torch.fx.symbolic_trace or torch.export.export.",
         )
     return [(node.op, stable_name(node.target)) for node in graph.nodes]
 
@@ -71,11 +75,12 @@ def differences(a: object, b: object, *, meta: bool = True) -> list[str]:
 
 def _pattern(steps: list[str]) -> tuple[str, ...]:
     """A path without its node names and positions."""
-    named = [step for step in steps if step]
-    return tuple(
-        "[]" if step.startswith("[") and (before == ".graph" or before == "root" or step[1:-1].isdigit()) else step
-        for before, step in zip(["", *named], named, strict=False)
-    )
+    pattern, before = [], ""
+    for step in filter(None, steps):
+        picks_one_of_many = step.startswith("[") and (before in (".graph", "root") or step[1:-1].isdigit())
+        pattern.append("[]" if picks_one_of_many else step)
+        before = step
+    return tuple(pattern)
 
 
 def _findings(walk: Walk, root: Pair) -> Iterator[Finding]:
@@ -95,12 +100,13 @@ def _plainly_equal(a: object, b: object) -> bool:
 
 
 def _compare(walk: Walk, pair: Pair) -> Steps:
-    place, a, b = pair = Pair(pair.place, plain_number(pair.a), plain_number(pair.b))
+    pair = Pair(pair.place, plain_number(pair.a), plain_number(pair.b))
+    place, a, b = pair
     if _are_operators(a, b) or (place.in_metadata and _is_provenance(a, b)):
         if a is not b and stable_name(a) != stable_name(b):
             yield unequal(place, a, b)
         return
-    if callable(a) and (first := describe_closure(a)) and (second := describe_closure(b)):
+    if callable(a) and (first := _closure_parts(a)) and (second := _closure_parts(b)):
         yield Pair(place.value_at(""), first, second)  # One may be the stand-in that a load makes for the other.
         return
     cls = _class_of(a)
@@ -114,6 +120,10 @@ def _compare(walk: Walk, pair: Pair) -> Steps:
         if isinstance(a, _SHARED_ANYWHERE) or (not place.by_value and _is_mutable(a) and _is_mutable(b)):
             yield from walk.sharing(pair)
         yield from _comparison_for(cls)(walk, pair)
+
+
+def _closure_parts(function: object) -> tuple[object, ...] | None:
+    return describe_closure(function) or parts.made_target_parts(function)
 
 
 def _are_operators(a: object, b: object) -> bool:
@@ -134,34 +144,37 @@ def _is_mutable(value: object) -> bool:
 
 def _class_of(value: object) -> type:
     if isinstance(value, nn.Module):
-        return comparable.module_class(value)
-    if isinstance(value, comparable.TreeSpec):
-        return comparable.TreeSpec
+        return parts.module_class(value)
+    if isinstance(value, parts.TreeSpec):
+        return parts.TreeSpec
     return _SAME_AS.get(type(value), type(value))
 
 
-def _by_parts(parts: Callable[[Any], dict[str, Any]]) -> Comparison:
-    return lambda walk, pair: by_key(pair.place.value_at(""), parts(pair.a), parts(pair.b))
+def _by_parts(parts_of: Callable[[T], dict[str, object]]) -> Comparison:
+    return lambda walk, pair: by_key(pair.place.value_at(""), parts_of(pair.a), parts_of(pair.b))
 
 
 _COMPARISONS: tuple[tuple[type | tuple[type, ...], Comparison], ...] = (
-    (fx.Node, compare_graphs.compare_node_references),
-    ((list, tuple), compare_values.compare_sequences),
-    (dict, compare_values.compare_dicts),
-    ((set, frozenset), compare_values.compare_sets),
-    ((str, bytes), compare_values.compare_texts),
-    ((float, complex), compare_values.compare_numbers),
-    (types.FunctionType, compare_values.compare_functions),
-    (torch.Tensor, compare_tensors.compare_tensors),
-    (torch.UntypedStorage, compare_tensors.compare_storages),
-    (_SYMBOLIC, compare_symbols.compare_symbolic_numbers),
-    (nn.Module, compare_graphs.compare_modules),
-    (fx.Graph, compare_graphs.compare_graphs),
-    (ExportedProgram, _by_parts(comparable.program_parts)),
-    (comparable.TreeSpec, _by_parts(comparable.tree_spec_parts)),
-    (comparable.NodeSource, _by_parts(comparable.node_source_parts)),
-    (RemovableHandle, _by_parts(comparable.hook_handle_parts)),
-    (torch.ScriptObject, _by_parts(comparable.script_object_parts)),
+    (fx.Node, graphs.compare_node_references),
+    ((list, tuple), values.compare_sequences),
+    (dict, values.compare_dicts),
+    ((set, frozenset), values.compare_sets),
+    ((str, bytes), values.compare_texts),
+    ((float, complex), values.compare_numbers),
+    (types.FunctionType, values.compare_functions),
+    (torch.Tensor, tensors.compare_tensors),
+    (torch.UntypedStorage, tensors.compare_storages),
+    (_SYMBOLIC, symbols.compare_symbolic_numbers),
+    (nn.Module, graphs.compare_modules),
+    (fx.Graph, graphs.compare_graphs),
+    (ExportedProgram, _by_parts(parts.program_parts)),
+    (parts.TreeSpec, _by_parts(parts.tree_spec_parts)),
+    (NodeSource, graphs.compare_node_sources),
+    (RemovableHandle, _by_parts(parts.hook_handle_parts)),
+    (torch.ScriptObject, _by_parts(parts.script_object_parts)),
+    (parts.FakeScriptObject, _by_parts(parts.fake_object_parts)),
+    (DeviceMesh, _by_parts(parts.mesh_parts)),
+    (np.ndarray, arrays.compare_arrays),
 )
 
 
@@ -171,5 +184,5 @@ def _comparison_for(cls: type) -> Comparison:
             return comparison
     sympy = sys.modules.get("sympy")  # If it was never imported, this is none of its expressions.
     if sympy is not None and issubclass(cls, sympy.Basic):
-        return compare_symbols.compare_expressions
-    return compare_values.compare_objects
+        return symbols.compare_expressions
+    return values.compare_objects

@@ -1,14 +1,12 @@
 """Comparing graphs, their nodes and metadata, and the modules that hold them."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import fx
 
 from graphpickle._targets.names import stable_name
-from graphpickle._torch.transient import TRANSIENT_MODULE_META, TRANSIENT_NODE_META
 from graphpickle.tools.compare.alignment import Alignment, align
-from graphpickle.tools.compare.torch_private import parts as comparable
+from graphpickle.tools.compare.torch_private import ignored, parts
 from graphpickle.tools.compare.walk import Finding, Pair, Place, Steps, Walk, by_key, item, key_order, show, unequal
 
 _VALUE_KEYS = ("val", "example_value")
@@ -19,14 +17,15 @@ def compare_modules(walk: Walk, pair: Pair) -> Steps:
     place, a, b = Place(pair.place, ""), pair.a, pair.b
     if isinstance(a, fx.GraphModule):
         yield Pair(place.at(".graph"), a.graph, b.graph)
-    registered = comparable.children(b)
-    for what, members in comparable.children(a).items():
+    registered = parts.children(b)
+    for what, members in parts.children(a).items():
         yield from key_order(place, what, members, registered[what])
         yield from by_key(place, members, registered[what], Place.member)
-    yield from by_key(place, comparable.module_parts(a), comparable.module_parts(b))
-    yield from by_key(place, comparable.module_attributes(a), comparable.module_attributes(b), Place.member)
+    yield from by_key(place, parts.module_parts(a), parts.module_parts(b))
+    yield from by_key(place, parts.module_attributes(a), parts.module_attributes(b), Place.member)
     if walk.meta and isinstance(a, fx.GraphModule):
-        yield from _compare_metadata(place, a.meta, b.meta, TRANSIENT_MODULE_META)
+        yield Pair(place.at(".shape_env is None"), parts.lacks_shape_env(a), parts.lacks_shape_env(b))
+        yield from _compare_metadata(place, a.meta, b.meta, ignored.MODULE_META)
 
 
 def compare_graphs(walk: Walk, pair: Pair) -> Steps:
@@ -42,11 +41,20 @@ def compare_graphs(walk: Walk, pair: Pair) -> Steps:
             yield _lone_node(place, "first", nodes_a[i])
         elif j is not None:
             yield _lone_node(place, "second", nodes_b[j])
-    yield Pair(place.at(".codegen"), comparable.code_generator(a), comparable.code_generator(b))
+    yield Pair(place.at(".codegen"), parts.code_generator(a), parts.code_generator(b))
+    if walk.meta:
+        yield from _compare_attributes(place, a, b, ignored.graph_attributes())
     # After the structure, because a changed node explains the changed metadata of all that follow it.
     if walk.meta:
         for node, partner in partners.items():
-            yield from _compare_metadata(item(place, node.name), node.meta, partner.meta, TRANSIENT_NODE_META)
+            yield from _compare_metadata(item(place, node.name), node.meta, partner.meta, ignored.NODE_META)
+            yield from _compare_attributes(item(place, node.name), node, partner, ignored.NODE_ATTRIBUTES)
+
+
+def _compare_attributes(place: Place, a: object, b: object, passed_over: frozenset[str]) -> Steps:
+    first = {name: value for name, value in vars(a).items() if name not in passed_over}
+    second = {name: value for name, value in vars(b).items() if name not in passed_over}
+    return by_key(place, first, second, Place.member)
 
 
 def _align_nodes(a: list[fx.Node], b: list[fx.Node]) -> Alignment:
@@ -80,20 +88,32 @@ def compare_node_references(walk: Walk, pair: Pair) -> Steps:
         yield Pair(place.at(".graph"), a.graph, b.graph)
     partners = walk.node_partners[a.graph, b.graph]
     # An erased node has no partner, only its name.
-    if partners[a] is not b if a in partners else a.name != b.name:
+    is_same = partners[a] is b if a in partners else a.name == b.name
+    if not is_same:
         yield unequal(place, a, b)
 
 
-def _compare_metadata(place: Place, a: Mapping[Any, Any], b: Mapping[Any, Any], transient: frozenset[str]) -> Steps:
-    return by_key(place.metadata_at(".meta"), _lasting(a, transient), _lasting(b, transient), item)
+def compare_node_sources(walk: Walk, pair: Pair) -> Steps:
+    """A graph's id is its address, so what counts is which sources name the same graph."""
+    place, a, b = pair
+    yield from by_key(place.value_at(""), parts.node_source_parts(a), parts.node_source_parts(b))
+    if walk.graph_id_partners.setdefault(a.graph_id, b.graph_id) != b.graph_id:
+        yield Finding(place.at(".graph_id"), "is that of an earlier source only in the first")
 
 
-def _lasting(meta: Mapping[Any, Any], transient: frozenset[str]) -> dict[Any, Any]:
+def _compare_metadata(
+    place: Place, a: Mapping[str, object], b: Mapping[str, object], passed_over: frozenset[str]
+) -> Steps:
+    return by_key(place.metadata_at(".meta"), _lasting(a, passed_over), _lasting(b, passed_over), item)
+
+
+def _lasting(meta: Mapping[str, object], passed_over: frozenset[str]) -> dict[str, object]:
     # Values come first, so that a symbol is first met where its ShapeEnv is known.
-    kept = {key: meta[key] for key in (*_VALUE_KEYS, *meta) if key in meta and key not in transient}
+    kept = {key: meta[key] for key in (*_VALUE_KEYS, *meta) if key in meta and key not in passed_over}
     for key in _MODULE_STACK_KEYS:
-        if isinstance(kept.get(key), dict):
-            kept[key] = {_without_id(name, depth): entry for depth, (name, entry) in enumerate(kept[key].items())}
+        stack = kept.get(key)
+        if isinstance(stack, dict):
+            kept[key] = {_without_id(name, depth): entry for depth, (name, entry) in enumerate(stack.items())}
     return kept
 
 

@@ -1,10 +1,16 @@
 """Comparing symbolic numbers. Symbols may be renamed throughout, as loading into a ShapeEnv in use does."""
 
 import string
-from typing import Any
+from typing import TYPE_CHECKING
 
 from graphpickle.tools.compare.torch_private.tensor_parts import symbol_parts, symbolic_parts
 from graphpickle.tools.compare.walk import Finding, Pair, Place, Steps, Walk, by_key, unequal
+
+if TYPE_CHECKING:
+    from sympy import Basic, Symbol
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    Located = tuple[ShapeEnv | None, Basic]
 
 
 def compare_symbolic_numbers(walk: Walk, pair: Pair) -> Steps:
@@ -24,7 +30,7 @@ def compare_expressions(walk: Walk, pair: Pair) -> Steps:
     return _compare(walk.latest_symbols, pair.place, (None, pair.a), (None, pair.b))
 
 
-def _compare(partners: dict[Any, Any], place: Place, first: tuple[Any, Any], second: tuple[Any, Any]) -> Steps:
+def _compare(partners: "dict[Symbol, Symbol]", place: Place, first: "Located", second: "Located") -> Steps:
     (env_a, a), (env_b, b) = first, second
     new_in_a = sorted((symbol for symbol in a.free_symbols if symbol not in partners), key=_age)
     if new_in_a:
@@ -40,5 +46,5 @@ def _compare(partners: dict[Any, Any], place: Place, first: tuple[Any, Any], sec
         yield Finding(place, f"{a} != {b}" + (f", where {names}" if names else ""))
 
 
-def _age(symbol: Any) -> tuple[str, int, str]:
+def _age(symbol: "Symbol") -> tuple[str, int, str]:
     return symbol.name.rstrip(string.digits), len(symbol.name), symbol.name

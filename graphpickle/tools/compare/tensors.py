@@ -25,7 +25,11 @@ def compare_tensors(walk: Walk, pair: Pair) -> Steps:
 
 
 def compare_storages(walk: Walk, pair: Pair) -> Steps:
-    yield Pair(pair.place, *(torch.empty(0, dtype=torch.uint8, device=side.device).set_(side) for side in pair[1:]))
+    yield Pair(pair.place, _as_bytes(pair.a), _as_bytes(pair.b))
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _compare_elements(place: Place, a: torch.Tensor, b: torch.Tensor) -> Steps:

@@ -33,7 +33,8 @@ def compare_numbers(walk: Walk, pair: Pair) -> Steps:
 def compare_texts(walk: Walk, pair: Pair) -> Steps:
     place, a, b = pair
     if a != b:
-        start = next((i for i, part in enumerate(a) if i == len(b) or part != b[i]), len(a)) - _CONTEXT
+        changed = (index for index, (first, second) in enumerate(zip(a, b, strict=False)) if first != second)
+        start = next(changed, min(len(a), len(b))) - _CONTEXT
         if start > 0:
             place, a, b = place.at(f"[{start}:]"), a[start:], b[start:]
         yield unequal(place, a[: 3 * _CONTEXT], b[: 3 * _CONTEXT])
@@ -70,7 +71,9 @@ def compare_dicts(walk: Walk, pair: Pair) -> Steps:
             for (key, first), second in zip(a.items(), b.values(), strict=True):
                 yield Pair(place.at(f"[{show(key)}]"), first, second)
     if type(a) not in (dict, OrderedDict):
-        yield Pair(place.at(".default_factory"), *(getattr(side, "default_factory", None) for side in (a, b)))
+        yield Pair(
+            place.at(".default_factory"), getattr(a, "default_factory", None), getattr(b, "default_factory", None)
+        )
     yield from _subclass_attributes(pair)
 
 
@@ -87,7 +90,7 @@ def compare_functions(walk: Walk, pair: Pair) -> Steps:
         yield from by_key(place.value_at(""), _function_parts(a), _function_parts(b))
 
 
-def _function_parts(function: types.FunctionType) -> dict[str, Any]:
+def _function_parts(function: types.FunctionType) -> dict[str, object]:
     code, known = function.__code__, function.__globals__
     return {
         ".__code__": code,
@@ -107,7 +110,7 @@ def compare_objects(walk: Walk, pair: Pair) -> Steps:
         yield unequal(place, a, b)
 
 
-def _object_parts(value: Any) -> dict[str, Any] | None:
+def _object_parts(value: object) -> dict[str, object] | None:
     """What an object consists of, or None if it does not say."""
     if isinstance(value, types.CodeType):
         return {f".{name}": getattr(value, name) for name in _CODE_FIELDS}
@@ -126,7 +129,7 @@ def _object_parts(value: Any) -> dict[str, Any] | None:
     return _reduced_parts(value)
 
 
-def _reduced_parts(value: Any) -> dict[str, Any] | None:
+def _reduced_parts(value: object) -> dict[str, object] | None:
     """The state that the copy protocol exposes, which covers slots and objects written in C."""
     reduce = copyreg.dispatch_table.get(type(value))
     try:
@@ -136,9 +139,17 @@ def _reduced_parts(value: Any) -> dict[str, Any] | None:
     if isinstance(reduced, str):
         return None
     maker, arguments, state, items, entries = (*reduced, None, None, None)[:5]
-    parts = {".__reduce__()": (maker, arguments), "[:]": list(items or ()), ".items()": list(entries or ())}
-    return parts | (_as_members(state) if isinstance(state, dict) else {".__getstate__()": state})
+    parts: dict[str, object] = {
+        ".__reduce__()": (maker, arguments),
+        "[:]": list(items or ()),
+        ".items()": list(entries or ()),
+    }
+    if isinstance(state, dict):
+        return parts | _as_members(state)
+    if type(type(value)).__name__ == "pybind11_type":  # The state of its C++ part knows nothing of its attributes.
+        parts |= _as_members(getattr(value, "__dict__", {}))
+    return parts | {".__getstate__()": state}
 
 
-def _as_members(state: dict[Any, Any]) -> dict[str, Any]:
+def _as_members(state: dict[str, object]) -> dict[str, object]:
     return {Place(None, "").member(name).step: value for name, value in state.items()}

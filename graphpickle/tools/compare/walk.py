@@ -2,14 +2,17 @@
 
 import enum
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
 
 from graphpickle._targets.names import stable_name
+
+if TYPE_CHECKING:
+    from sympy import Symbol
 
 
 class Place(NamedTuple):
@@ -67,21 +70,23 @@ class Walk:
 
     meta: bool
     visited: dict[tuple[int, int], Pair] = field(default_factory=dict)
-    first_in_a: dict[int, Pair] = field(default_factory=dict)
-    first_in_b: dict[int, Pair] = field(default_factory=dict)
+    first_in_a: dict[tuple[str, int], Pair] = field(default_factory=dict)
+    first_in_b: dict[tuple[str, int], Pair] = field(default_factory=dict)
     # For each two graphs, the node of the second that stands for each node of the first.
     node_partners: dict[tuple[fx.Graph, fx.Graph], dict[fx.Node, fx.Node]] = field(default_factory=dict)
     # The same for the symbols of each two ShapeEnvs. A bare expression belongs to the two that were met last.
-    symbol_partners: dict[tuple[int, int], dict[Any, Any]] = field(default_factory=dict)
-    latest_symbols: dict[Any, Any] = field(default_factory=dict)
+    symbol_partners: dict[tuple[int, int], "dict[Symbol, Symbol]"] = field(default_factory=dict)
+    latest_symbols: "dict[Symbol, Symbol]" = field(default_factory=dict)
+    # And for the ids by which meta["from_node"] names graphs.
+    graph_id_partners: dict[int, int] = field(default_factory=dict)
 
     def is_new(self, pair: Pair) -> bool:
         return self.visited.setdefault((id(pair.a), id(pair.b)), pair) is pair
 
     def sharing(self, pair: Pair, relation: str = "is the same object as") -> Steps:
         """Report an object that is met again on one side only."""
-        in_a = self.first_in_a.setdefault(id(pair.a), pair)
-        in_b = self.first_in_b.setdefault(id(pair.b), pair)
+        in_a = self.first_in_a.setdefault((relation, id(pair.a)), pair)
+        in_b = self.first_in_b.setdefault((relation, id(pair.b)), pair)
         if in_a.b is not pair.b:
             yield Finding(pair.place, f"{relation} {in_a.place} only in the first")
         elif in_b.a is not pair.a:
@@ -101,7 +106,9 @@ def only_in(side: str, place: Place, value: object) -> Finding:
     return Finding(place, f"only in the {side}: {show(value)}")
 
 
-def by_key(place: Place, a: Mapping[Any, Any], b: Mapping[Any, Any], step: Any = Place.at) -> Steps:
+def by_key(
+    place: Place, a: Mapping[str, object], b: Mapping[str, object], step: Callable[[Place, str], Place] = Place.at
+) -> Steps:
     """Pair the entries of two mappings in any order. `step(place, key)` is where an entry lies."""
     for key, value in a.items():
         yield Pair(step(place, key), value, b[key]) if key in b else only_in("first", step(place, key), value)
@@ -114,7 +121,7 @@ def item(place: Place, key: object) -> Place:
     return place.at(f"[{key!r}]")
 
 
-def key_order(place: Place, what: str, a: Mapping[Any, Any], b: Mapping[Any, Any]) -> Steps:
+def key_order(place: Place, what: str, a: Mapping[str, object], b: Mapping[str, object]) -> Steps:
     """Report the first of the keys that both have which is out of order."""
     for first, second in zip((key for key in a if key in b), (key for key in b if key in a), strict=True):
         if first != second:
@@ -130,13 +137,15 @@ class _Brief(reprlib.Repr):
         self.maxstring = self.maxother = 100
         self.maxlevel = 3
 
-    def repr_instance(self, x: Any, level: int) -> str:
+    def repr_instance(self, x: object, level: int) -> str:
         if isinstance(x, torch.Tensor):
             return f"a {type(x).__name__} of {x.dtype}"
         if isinstance(x, fx.Node):
             return f"node {x.name!r}"
-        if isinstance(x, (list, dict)):
-            return self.repr1(list(x) if isinstance(x, list) else dict(x), level)
+        if isinstance(x, list):
+            return self.repr1(list(x), level)
+        if isinstance(x, dict):
+            return self.repr1(dict(x), level)
         if isinstance(x, (torch.nn.Module, fx.Graph, torch.export.ExportedProgram)):
             name = _printable(type(x).__name__)
             return f"{'an' if name.startswith(tuple('AEIOU')) else 'a'} {name}"

@@ -1,18 +1,21 @@
 """What graphs, modules and other torch objects consist of, for comparing them. Keys are steps of a path."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._library.fake_class_registry import FakeScriptObject
+from torch.distributed.device_mesh import DeviceMesh
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.traceback import NodeSource
 from torch.nn.utils import parametrize
 from torch.utils._pytree import TreeSpec
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._torch import codegen, input_guards, modules, printing, programs, provenance
-from graphpickle._torch.transient import DERIVED_MODULE_ATTRIBUTES, TRANSIENT_ATTRIBUTES
+from graphpickle._torch import codegen, input_guards, printing, programs, provenance
+from graphpickle.tools.compare.torch_private import ignored
 
 # Each table of hooks, and the tables that flag some of its entries by their ids.
 _HOOK_FLAGS = {
@@ -25,9 +28,6 @@ _HOOK_FLAGS = {
     "_load_state_dict_pre_hooks": (),
     "_load_state_dict_post_hooks": (),
 }
-_STRUCTURE = frozenset({"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training"}).union(
-    TRANSIENT_ATTRIBUTES, _HOOK_FLAGS, *_HOOK_FLAGS.values()
-)
 
 
 def module_class(module: nn.Module) -> type:
@@ -45,17 +45,18 @@ def _is_scaffold(cls: type) -> bool:
     )
 
 
-def children(module: nn.Module) -> dict[str, dict[str, Any]]:
+def children(module: nn.Module) -> dict[str, dict[str, object]]:
     """What a module has registered, repeats and None included."""
     tables: dict[str, Any] = {"parameters": module._parameters, "buffers": module._buffers, "children": module._modules}
     return {what: dict(table.items()) for what, table in tables.items()}  # A scripted module's are not dicts.
 
 
-def module_parts(module: nn.Module) -> dict[str, Any]:
+def module_parts(module: nn.Module) -> dict[str, object]:
     """The flags and hooks that every module has."""
     state = vars(module)
-    parts = {
+    parts: dict[str, object] = {
         ".training": module.training,
+        "._is_full_backward_hook": state.get("_is_full_backward_hook"),
         "._non_persistent_buffers_set": sorted(module._non_persistent_buffers_set.intersection(module._buffers.keys())),
     }
     for table, flags in _HOOK_FLAGS.items():
@@ -69,7 +70,7 @@ def module_parts(module: nn.Module) -> dict[str, Any]:
     return parts
 
 
-def module_attributes(module: nn.Module) -> dict[str, Any]:
+def module_attributes(module: nn.Module) -> dict[str, object]:
     """The plain attributes of a module. A user's `__getstate__` decides which of them are state."""
     get_state: Any = module_class(module).__getstate__  # type: ignore[attr-defined]
     state = vars(module) if get_state.__module__.partition(".")[0] == "torch" else get_state(module)
@@ -77,12 +78,14 @@ def module_attributes(module: nn.Module) -> dict[str, Any]:
         return {"__getstate__()": state}
     if f"{type(module).__module__}.{type(module).__qualname__}" == programs.GUARDS_MODULE:
         return {"forward": input_guards.instructions(input_guards.guard_function(module))}
-    left_out = _STRUCTURE.union(modules.rebuilt_attributes(type(module)))
-    if isinstance(module, fx.GraphModule):
-        left_out |= DERIVED_MODULE_ATTRIBUTES
-        if hasattr(code_generator(module.graph), "pytree_info"):
-            left_out |= {"_in_spec", "_out_spec"}
+    left_out = ignored.module_attributes(isinstance(module, fx.GraphModule))
+    if isinstance(module, fx.GraphModule) and hasattr(module.graph._codegen, "pytree_info"):
+        left_out |= {"_in_spec", "_out_spec"}  # Copies of what the code generator holds.
     return {name: value for name, value in state.items() if name not in left_out}
+
+
+def lacks_shape_env(module: fx.GraphModule) -> bool:
+    return getattr(module, "shape_env", None) is None
 
 
 def code_generator(graph: fx.Graph) -> object:
@@ -92,21 +95,21 @@ def code_generator(graph: fx.Graph) -> object:
     return generator
 
 
-def program_parts(program: torch.export.ExportedProgram) -> dict[str, Any]:
+def program_parts(program: torch.export.ExportedProgram) -> dict[str, object]:
     return {f".{name.removeprefix('_')}": value for name, value in vars(program).items()}
 
 
-def tree_spec_parts(spec: TreeSpec) -> dict[str, Any]:
+def tree_spec_parts(spec: TreeSpec) -> dict[str, object]:
     return {".type": spec.type, ".context": spec.context, ".children()": list(spec.children())}
 
 
-def node_source_parts(source: NodeSource) -> dict[str, Any]:
-    """Everything but the graph's id, which is an address."""
+def node_source_parts(source: NodeSource) -> dict[str, object]:
+    """Everything but the graph's id."""
     parts = {f".{name}": getattr(source, name) for name in ("name", "pass_name", "action", "from_node")}
     return parts | {".target": provenance.without_address(source.target)}
 
 
-def script_object_parts(packed: Any) -> dict[str, Any]:
+def script_object_parts(packed: Any) -> dict[str, object]:
     """An object that shows nothing of its state is given by its address, so it equals only itself."""
     parts = {".qualified_name": packed._type().qualified_name()}
     for method in ("__getstate__", "__obj_flatten__"):
@@ -115,6 +118,34 @@ def script_object_parts(packed: Any) -> dict[str, Any]:
     return {**parts, ".address": hash(packed)}
 
 
-def hook_handle_parts(handle: RemovableHandle) -> dict[str, Any]:
+def hook_handle_parts(handle: RemovableHandle) -> dict[str, object]:
     """The hook that a handle would remove. Its id counts all the hooks of the process."""
     return {".hook": (handle.hooks_dict_ref() or {}).get(handle.id)}
+
+
+def fake_object_parts(fake: FakeScriptObject) -> dict[str, object]:
+    """Its other attributes are members of these, bound for tracing."""
+    return {f".{name}": getattr(fake, name) for name in ("script_class_name", "real_obj", "wrapped_obj")}
+
+
+def mesh_parts(mesh: DeviceMesh) -> dict[str, object]:
+    return {
+        ".device_type": mesh.device_type,
+        ".mesh_dim_names": mesh.mesh_dim_names,
+        "._layout": mesh._layout,
+        "._rank_map": mesh._rank_map.tolist(),
+        "._root_mesh": mesh._root_mesh,
+        "._flatten_mapping": mesh._flatten_mapping,
+        "._dim_group_names": getattr(mesh, "_dim_group_names", None),
+        ".get_coordinate()": mesh.get_coordinate(),
+    }
+
+
+def made_target_parts(target: object) -> tuple[object, ...] | None:
+    """What tells apart the callables that Inductor makes for a single node. None for anything else."""
+    wrapped = getattr(target, "__wrapped__", None)
+    if isinstance(target, functools.partial) and hasattr(wrapped, "_inductor_lowering_function"):
+        return "lowering", wrapped, len(target.args[0].nodes)
+    if type(wrapped).__name__ == "AOTCompiledArtifact":
+        return "artifact", wrapped.serialize()  # type: ignore[union-attr]
+    return None

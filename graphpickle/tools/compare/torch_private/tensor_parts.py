@@ -2,16 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
-_FAKE_BOOKKEEPING = frozenset(
-    {"fake_mode", "fake_device", "_fake_device", "constant", "real_tensor", "pytype", "dispatch_keys", "_debug_trace"}
-)
+from graphpickle.tools.compare.torch_private import ignored
+
+if TYPE_CHECKING:
+    from sympy import Basic, Symbol
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+_JAGGED_GEOMETRY = ("_size", "_strides", "_ragged_idx", "_metadata_cache", "_lengths")
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
     torch.sparse_csr: ("crow_indices", "col_indices", "values"),
@@ -31,7 +36,7 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def tensor_parts(tensor: torch.Tensor) -> dict[str, Any]:
+def tensor_parts(tensor: torch.Tensor) -> dict[str, object]:
     """Everything about a tensor but its class, its attributes and its own storage. Keys are steps of a path."""
     parts = {f".{name}": getattr(tensor, name) for name in ("dtype", "layout", "device", "requires_grad", "is_nested")}
     parts |= _called(tensor, "is_conj", "is_neg")
@@ -46,9 +51,12 @@ def tensor_parts(tensor: torch.Tensor) -> dict[str, Any]:
     return parts | _inner_parts(tensor)
 
 
-def _inner_parts(tensor: Any) -> dict[str, Any]:
+def _inner_parts(tensor: Any) -> dict[str, object]:
     if isinstance(tensor, FakeTensor):
         return {"._base": tensor._base}
+    if torch._is_functional_tensor(tensor):
+        torch._sync(tensor)
+        return {".unwrapped": torch._from_functional_tensor(tensor)}
     if _functorch.is_functorch_wrapped_tensor(tensor):
         return {
             ".unwrapped": _functorch.get_unwrapped(tensor),
@@ -68,25 +76,21 @@ def _inner_parts(tensor: Any) -> dict[str, Any]:
     return {}
 
 
-def _called(tensor: torch.Tensor, *methods: str) -> dict[str, Any]:
+def _called(tensor: torch.Tensor, *methods: str) -> dict[str, object]:
     return {f".{method}()": getattr(tensor, method)() for method in methods}
 
 
-def tensor_attributes(tensor: Any) -> dict[str, Any]:
+def tensor_attributes(tensor: torch.Tensor) -> dict[str, object]:
     """The Python attributes of a tensor, less torch's caches and those that `tensor_parts` gives."""
+    given = list(tensor.__tensor_flatten__()[0]) if is_traceable_wrapper_subclass(tensor) else []
     if tensor.layout == torch.jagged:
-        return {}
-    inner = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else ()
-    fake = isinstance(tensor, FakeTensor)
-    return {
-        name: value
-        for name, value in vars(tensor).items()
-        if not (
-            name in inner
-            or name.startswith(("_dynamo", "_specialize_on", "_has_dynamo"))
-            or (fake and (name in _FAKE_BOOKKEEPING or "_memo" in name))
-        )
-    }
+        given += _JAGGED_GEOMETRY
+    attributes = {}
+    for name, value in vars(tensor).items():
+        is_cache = isinstance(tensor, FakeTensor | FunctionalTensor) and ignored.is_fake_bookkeeping(name)
+        if not (is_cache or ignored.is_size_cache(name) or name in given or name.startswith(ignored.DYNAMO_MARKS)):
+            attributes[name] = value
+    return attributes
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -129,7 +133,9 @@ def plain_number(number: Any) -> Any:
     return number
 
 
-def symbolic_parts(number: Any) -> tuple[object, Any, Any]:
+def symbolic_parts(
+    number: torch.SymInt | torch.SymFloat | torch.SymBool,
+) -> "tuple[ShapeEnv | None, Basic | None, object]":
     """The ShapeEnv, expression and hint. The ragged size of a nested tensor has only a coefficient, given as a hint."""
     node = number.node
     if node.is_nested_int() and not hasattr(node, "expr"):
@@ -137,10 +143,13 @@ def symbolic_parts(number: Any) -> tuple[object, Any, Any]:
     return node.shape_env, node.expr, node.hint
 
 
-def symbol_parts(shape_env: Any, symbol: Any) -> dict[str, Any]:
+def symbol_parts(shape_env: "ShapeEnv | None", symbol: "Symbol") -> dict[str, object]:
     """What is known of one symbol."""
-    parts = {".assumptions": sorted(name for name, holds in symbol.assumptions0.items() if holds)}
+    parts: dict[str, object] = {".assumptions": sorted(name for name, holds in symbol.assumptions0.items() if holds)}
     if shape_env is None:
         return parts
     hints = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
-    return parts | {".hint": hints.get(symbol), ".range": shape_env.var_to_range.get(symbol)}
+    hint = hints.get(symbol)
+    if hasattr(hint, "_coeff"):  # A ragged size, whose hint holds a number that counts the nested tensors of a process.
+        hint = ("ragged", hint._coeff)
+    return parts | {".hint": hint, ".range": shape_env.var_to_range.get(symbol)}
