@@ -10,6 +10,8 @@ import warnings
 from unittest import mock
 
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.debugging import aot_eager
 from torch._inductor import compile_fx, config
 from torch.utils import _pytree as pytree
 
@@ -23,7 +25,7 @@ def reloaded(gm, inputs, trusted=()):
     """The graph after a save and a load, which must need no other trust, warn of nothing and differ in nothing."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", gp.MetadataWarning)
-        loaded = gp.loads(gp.dumps(gm), mode_of(gm, inputs), fake_constants=False, trusted=trusted)
+        loaded = gp.loads(gp.dumps(gm), mode_of(gm, inputs), real_constants=True, trusted=trusted)
     assert gp.differences(gm, loaded) == []
     return loaded
 
@@ -50,6 +52,7 @@ class Compiler:
     levels: tuple[str, ...] = ()
     trusted: tuple = ()
     builds_kernels: bool = False
+    uses_inductor: bool = True
     compilations: int = 0
     final_code: list[str] = dataclasses.field(default_factory=list)
 
@@ -58,7 +61,16 @@ class Compiler:
 
     def __call__(self, gm, inputs):
         self.compilations += 1
-        return compile_fx.compile_fx(self.through("dynamo", gm, inputs), inputs, inner_compile=self.compile_aten)
+        gm = self.through("dynamo", gm, inputs)
+        if self.uses_inductor:
+            return compile_fx.compile_fx(gm, inputs, inner_compile=self.compile_aten)
+        return aot_eager(gm, inputs, fw_compiler=self.run_aten, bw_compiler=self.run_aten)
+
+    def run_aten(self, gm, inputs):
+        gm = self.through("aot", gm, inputs)
+        branch_on_a_size(gm)
+        self.final_code.append(gm.code)
+        return make_boxed_func(gm)
 
     def compile_aten(self, gm, inputs, **arguments):
         lowering = compile_fx.GraphLowering
