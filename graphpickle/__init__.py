@@ -21,6 +21,7 @@ from graphpickle.errors import (
     MissingFileError,
     MissingNameError,
     PayloadError,
+    ProcessGroupError,
     StateDictError,
     TorchVersionError,
     UnsupportedValueError,
@@ -35,7 +36,8 @@ if TYPE_CHECKING:
     from graphpickle.cache.entry import Entry
     from graphpickle.cache.graph_cache import GraphCache
     from graphpickle.cache.tally import Stats
-    from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, untrusted_names
+    from graphpickle.drop_in import Replacement, replace_torch_pickler
+    from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, register_type, untrusted_names
     from graphpickle.tools.compare.comparison import differences, node_kinds
     from graphpickle.tools.fingerprint import fingerprint
     from graphpickle.tools.flexflow import to_flexflow
@@ -47,7 +49,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "_devices.presence": ("register_fake_npu",),
     "_devices.rules.table": ("device_rule",),
-    "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "untrusted_names"),
+    "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "register_type", "untrusted_names"),
+    "drop_in": ("Replacement", "replace_torch_pickler"),
     "cache.entry": ("Entry",),
     "cache.tally": ("Stats",),
     "cache.graph_cache": ("GraphCache",),
@@ -83,6 +86,8 @@ __all__ = [
     "MissingNameError",
     "Options",
     "PayloadError",
+    "ProcessGroupError",
+    "Replacement",
     "StateDictError",
     "Stats",
     "Summary",
@@ -105,6 +110,8 @@ __all__ = [
     "node_kinds",
     "normalize",
     "register_fake_npu",
+    "register_type",
+    "replace_torch_pickler",
     "to_flexflow",
     "to_source",
     "unstable_targets",

@@ -185,13 +185,13 @@ class LimitError(PayloadError):
 
 
 class UntrustedError(GraphPickleError):
-    """The payload refers to `names`, which the caller has not trusted."""
+    """The payload refers to `names` that the caller has not trusted, or holds compiled code."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], *, problem: str = "", remedy: str = "") -> None:
         self.names = list(names)
         super().__init__(self.names)
-        self.problem = "the payload refers to names outside the built-in table"
-        self.remedy = Phrase("If you trust them to run, pass ", Argument("trusted", self.names), ".")
+        self.problem = problem or "the payload refers to names outside the built-in table"
+        self.remedy = remedy or Phrase("If you trust them to run, pass ", Argument("trusted", self.names), ".")
 
     def __str__(self) -> str:
         return str(self.phrase)
@@ -216,6 +216,10 @@ class StateDictError(GraphPickleError):
 
 class DeviceError(GraphPickleError):
     """A device is unknown or absent, or the graph cannot be moved to it faithfully."""
+
+
+class ProcessGroupError(GraphPickleError):
+    """A mesh, a process group or a DTensor's part has no counterpart on this rank."""
 
 
 class ConversionError(GraphPickleError):

@@ -1,20 +1,29 @@
 """The two pipelines: objects to bytes, and bytes to objects."""
 
+import functools
+import io
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 
-from graphpickle._codec.decoder import Decoder
-from graphpickle._codec.loading import Request, decode
+from graphpickle._codec import origins
+from graphpickle._codec.builtin import CODECS
+from graphpickle._codec.decoder import Decoder, Request
+from graphpickle._codec.encoder import Reducer
+from graphpickle._codec.loading import decode
+from graphpickle._codec.native import check_native
 from graphpickle._codec.saving import Encoded, encode, warn_left_out
 from graphpickle._devices.retarget import retarget
 from graphpickle._format.files import Write, writer_to
 from graphpickle._format.pages import roomy_buffer
 from graphpickle._format.payload import Frames, make_frames, read_payload, write_payload
+from graphpickle._format.schema import COMPILER_VALUES
 from graphpickle._format.sources import Source, any_source, file_source, memory_source
+from graphpickle._targets.registered import REGISTRATIONS, Registration, registered_name
 from graphpickle._targets.trust import Trust
 from graphpickle._torch.fakes import FAKE_MODE_TYPES, FakeTensorMode
 from graphpickle._torch.modes import active_fake_mode, neutral_modes, run_undisturbed
@@ -28,12 +37,22 @@ Placement = Device | Mapping[Any, Device] | None
 AnyLimits = Limits | Mapping[str, int] | None
 Trustable = str | ModuleType | Callable[..., object]
 Trusted = Trustable | Iterable[Trustable] | None
+T = TypeVar("T")
+
+_MAX_DEPTH = 10_000  # no path is longer
+_STEP = re.compile(r"""\.[^.\[]+|\[(?:'[^']*'|"[^"]*"|[^\]])*\]""")  # an attribute, or an item
 
 
 def dumps(obj: object, options: Options | None = None, *, progress: Progress | None = None) -> bytes:
     """Save a GraphModule, Graph, ExportedProgram or tensor, or ordinary containers of those and plain values."""
+    return dumps_reducing(obj, options, None, progress)
+
+
+def dumps_reducing(
+    obj: object, options: Options | None, reducer: Reducer | None, progress: Progress | None = None
+) -> bytes:
     options = _as_options(options)
-    encoded, frames = _encode(obj, options)
+    encoded, frames = _encode(obj, options, reducer)
     buffer = roomy_buffer(encoded.data_bytes() * 101 // 100)
     _write(buffer.write, encoded, frames, options, progress)
     buffer.truncate()
@@ -42,32 +61,57 @@ def dumps(obj: object, options: Options | None = None, *, progress: Progress | N
 
 def dump(obj: object, file: File, options: Options | None = None, *, progress: Progress | None = None) -> None:
     """Like dumps, into a binary file or to a path. A path is replaced atomically."""
+    _dump_reducing(obj, file, options, None, progress)
+
+
+def _dump_reducing(
+    obj: object, file: File, options: Options | None, reducer: Reducer | None, progress: Progress | None
+) -> None:
     options = _as_options(options)
     destination = writer_to(file)
-    encoded, frames = _encode(obj, options)
+    encoded, frames = _encode(obj, options, reducer)
     with destination as write:
         _write(write, encoded, frames, options, progress)
 
 
-def debug_dumps(obj: object, options: Options | None = None, **_: object) -> str | None:
-    """The path of the first value that cannot be saved, or None. Further keywords, which torch's takes, are ignored."""
+def debug_dumps(
+    obj: object, options: Options | None = None, *, max_depth: int = _MAX_DEPTH, verbose: bool = False, **_: object
+) -> str | None:
+    """The path of the first value that cannot be saved, or None. `verbose` prints why. Other keywords are ignored."""
+    return first_refusal(obj, options, None, max_depth, verbose)
+
+
+def first_refusal(
+    obj: object, options: Options | None, reducer: Reducer | None, max_depth: int, verbose: bool
+) -> str | None:
+    if type(max_depth) is not int or max_depth < 0:
+        raise UsageError(f"max_depth={max_depth!r} is no depth", remedy="Pass a whole number of zero or more.")
     try:
-        _encode_checked(obj, _as_options(options))
+        encoded, _ = _encode_checked(obj, _as_options(options), reducer)
     except UnsupportedValueError as error:
-        return error.path
+        if verbose:
+            print(error)
+        steps = _STEP.findall(error.steps)
+        return error.path if len(steps) <= max_depth else f"root{''.join(steps[: max_depth + 1])} (depth_limit)"
+    if verbose:
+        print("root can be saved", *(f"but for {key!r}: {why}" for key, why in encoded.left_out.items()), sep="\n")
     return None
 
 
-def _encode(obj: object, options: Options) -> tuple[Encoded, Frames]:
-    encoded, frames = _encode_checked(obj, options)
+def _encode(obj: object, options: Options, reducer: Reducer | None) -> tuple[Encoded, Frames]:
+    encoded, frames = _encode_checked(obj, options, reducer)
     warn_left_out(encoded.left_out)
     return encoded, frames
 
 
-def _encode_checked(obj: object, options: Options) -> tuple[Encoded, Frames]:
+def _encode_checked(obj: object, options: Options, reducer: Reducer | None) -> tuple[Encoded, Frames]:
     def work() -> tuple[Encoded, Frames]:
-        encoded = encode(obj, options)
-        return encoded, make_frames(encoded.tables)
+        encoded = encode(obj, options, reducer=reducer)
+        frames = make_frames(encoded.tables)
+        frames.packed.update(encoded.native_frames)
+        if any(fact[0] == "ragged" for fact in encoded.tables.facts):
+            frames.features.add(COMPILER_VALUES)
+        return encoded, frames
 
     return run_undisturbed(work)
 
@@ -75,7 +119,23 @@ def _encode_checked(obj: object, options: Options) -> tuple[Encoded, Frames]:
 def _write(write: Write, encoded: Encoded, frames: Frames, options: Options, progress: Progress | None) -> None:
     with neutral_modes():
         chunks = encoded.chunks(options.compress_weights, _checked(progress))
-        write_payload(write, frames, chunks, str(torch.__version__), options.compression_level)
+        checksum = write_payload(write, frames, chunks, str(torch.__version__), options.compression_level)
+    origins.remember(checksum, encoded.origin)
+
+
+def register_type(cls: type[T], save: Callable[[T], object], restore: Callable[[Any], T]) -> None:
+    """Save instances of exactly `cls` as the plain values `save(obj)`, and load them as `restore(values)`.
+
+    A process that loads them must register the class too, which is all the trust that they need.
+    """
+    if not isinstance(cls, type):
+        raise UsageError(f"register_type got {cls!r:.100}, which is no class", remedy="Pass type(obj).")
+    for name, function in (("save", save), ("restore", restore)):
+        if not callable(function):
+            raise UsageError(f"{name}={function!r:.100} cannot be called", remedy="Pass a function of one argument.")
+    if cls in (str, type(None), torch.nn.Parameter) or cls in CODECS.exact or cls in CODECS.inherited:
+        raise UsageError(f"graphpickle already saves a {cls.__qualname__}", remedy="Register only your other classes.")
+    REGISTRATIONS[registered_name(cls)] = Registration(cls, save, restore)
 
 
 def loads(
@@ -84,15 +144,20 @@ def loads(
     *,
     device: Placement = None,
     fake: bool = False,
+    real_constants: bool = False,
+    match_symbols: bool = False,
     meta: bool = True,
     state_dict: Mapping[str, object] | None = None,
     trusted: Trusted = (),
+    native: bool = False,
     limits: AnyLimits = None,
     progress: Progress | None = None,
 ) -> Any:
     """Load what dumps saved. docs/api.md describes the arguments."""
-    request = _request(trusted, fake_mode, fake, meta, state_dict, False, progress)
-    return _load(memory_source(data), request, device, as_limits(limits))
+    trust, limits = Trust(trusted), as_limits(limits)
+    request = Request(trust, limits, fake_mode, fake, meta, state_dict, False, native, match_symbols, progress)
+    request = _settled(request, real_constants)
+    return _load(memory_source(data), request, device)
 
 
 def load(
@@ -102,27 +167,33 @@ def load(
     mmap: bool = False,
     device: Placement = None,
     fake: bool = False,
+    real_constants: bool = False,
+    match_symbols: bool = False,
     meta: bool = True,
     state_dict: Mapping[str, object] | None = None,
     trusted: Trusted = (),
+    native: bool = False,
     limits: AnyLimits = None,
     progress: Progress | None = None,
 ) -> Any:
     """Like loads, from a path or a binary file. `mmap=True` maps raw weights, and does not check their checksums."""
-    request = _request(trusted, fake_mode, fake, meta, state_dict, mmap, progress)
+    trust, limits = Trust(trusted), as_limits(limits)
+    request = Request(trust, limits, fake_mode, fake, meta, state_dict, mmap, native, match_symbols, progress)
+    request = _settled(request, real_constants)
     with file_source(file) as source:
-        return _load(source, request, device, as_limits(limits))
+        return _load(source, request, device)
 
 
-def _load(source: Source, request: Request, device: Placement, limits: Limits) -> Any:
+def _load(source: Source, request: Request, device: Placement) -> Any:
     # The tables are freed when _read returns, before the collector could scan them.
-    return run_undisturbed(lambda: _read(source, request, device, limits))
+    return run_undisturbed(lambda: _read(source, request, device))
 
 
-def _read(source: Source, request: Request, device: Placement, limits: Limits) -> Any:
-    payload = read_payload(source, limits, meta=request.meta)
+def _read(source: Source, request: Request, device: Placement) -> Any:
+    payload = read_payload(source, request.limits, meta=request.meta)
+    check_native(payload, native=request.native, moves=device is not None)
     request.trust.require(payload.tables)
-    payload, move = retarget(payload, device, limits, fake=request.fake)
+    payload, move = retarget(payload, device, request.limits, fake=request.fake)
 
     def finish(decoder: Decoder, left_out: dict[str, str]) -> None:
         move(decoder)
@@ -132,9 +203,11 @@ def _read(source: Source, request: Request, device: Placement, limits: Limits) -
 
 
 def untrusted_names(data_or_path: Buffer | File, *, limits: AnyLimits = None) -> list[str]:
-    """What `trusted=` would have to allow for the payload to load here. Nothing that it names is imported."""
+    """What `trusted=` would have to allow for the payload to load here, example values included. It imports nothing."""
     with any_source(data_or_path) as source:
-        return Trust().untrusted_names(read_payload(source, as_limits(limits), meta=True).tables)
+        tables = read_payload(source, as_limits(limits), meta=True).tables
+    trust = Trust()
+    return sorted({*trust.untrusted_names(tables), *trust.untrusted_in_examples(tables)})
 
 
 def _as_options(options: Options | None) -> Options:
@@ -154,40 +227,78 @@ def _checked(progress: Progress | None) -> Progress | None:
     return progress
 
 
-def _request(
-    trusted: Trusted,
-    fake_mode: FakeTensorMode | None,
-    fake: bool,
-    meta: bool,
-    state_dict: Mapping[str, object] | None,
-    mmap: bool,
-    progress: Progress | None,
-) -> Request:
-    if fake_mode is not None and not isinstance(fake_mode, FAKE_MODE_TYPES):
-        raise UsageError(
-            f"fake_mode must be a FakeTensorMode, not {type(fake_mode).__name__}", remedy="Pass the others by keyword."
-        )
-    if state_dict is not None and not isinstance(state_dict, Mapping):
-        raise UsageError(
-            f"state_dict must be a mapping, not {type(state_dict).__name__}", remedy="Pass model.state_dict()."
-        )
-    for name, flag in (("fake", fake), ("meta", meta), ("mmap", mmap)):
+def _settled(request: Request, real_constants: bool) -> Request:
+    """The request once it is checked, and the fake mode that is active has had its say."""
+    if request.fake_mode is not None and not isinstance(request.fake_mode, FAKE_MODE_TYPES):
+        kind = type(request.fake_mode).__name__
+        raise UsageError(f"fake_mode must be a FakeTensorMode, not {kind}", remedy="Pass the others by keyword.")
+    if request.state_dict is not None and not isinstance(request.state_dict, Mapping):
+        kind = type(request.state_dict).__name__
+        raise UsageError(f"state_dict must be a mapping, not {kind}", remedy="Pass model.state_dict().")
+    flags = {name: getattr(request, name) for name in ("fake", "meta", "mmap", "native", "match_symbols")}
+    for name, flag in {**flags, "real_constants": real_constants}.items():
         if flag not in (True, False):
             raise UsageError(f"{name}={flag!r} is not a boolean", remedy="Pass True or False.")
+    if request.fake and real_constants:
+        raise UsageError("fake=True and real_constants=True contradict each other", remedy="Pass one of them.")
+    _checked(request.progress)
     active = active_fake_mode()
-    mode = active if fake_mode is None else fake_mode
-    return Request(Trust(trusted), mode, fake or active is not None, meta, state_dict, mmap, _checked(progress))
+    return request._replace(
+        fake_mode=active if request.fake_mode is None else request.fake_mode,
+        fake=request.fake or (active is not None and not real_constants),
+    )
+
+
+class _Dump:
+    """`GraphPickler.dump(obj, file)` on the class, and on an instance that has its file, `dump(obj)` as in pickle."""
+
+    def __get__(self, instance: "GraphPickler | None", cls: "type[GraphPickler]") -> Callable[..., None]:
+        def to_file(
+            obj: object, file: File, options: Options | None = None, *, progress: Progress | None = None
+        ) -> None:
+            reducer = _reducer_for(cls, options) if instance is None else instance.reducer_override
+            _dump_reducing(obj, file, options, reducer, progress)
+
+        if instance is None or instance.file is None:
+            return to_file
+        return functools.partial(to_file, file=instance.file, options=instance.options)
 
 
 class GraphPickler:
-    """The same calls as static methods, as torch's own GraphPickler has them."""
+    """The same calls in the form that torch's own GraphPickler has, and its hook."""
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        if args or kwargs:
-            raise UsageError("GraphPickler is no pickle.Pickler", remedy="Call GraphPickler.dump(obj, file, options).")
+    file: File | None = None  # also for a subclass that does not call __init__
 
-    dumps = staticmethod(dumps)
-    dump = staticmethod(dump)
+    def __init__(self, file: File | None = None, options: Options | None = None) -> None:
+        self.file, self.options = file, _as_options(options)
+
+    def reducer_override(self, obj: object) -> Any:
+        """Asked about each value that has no encoder of its own. Returns NotImplemented, or what __reduce__ would."""
+        return NotImplemented
+
+    @classmethod
+    def dumps(cls, obj: object, options: Options | None = None, *, progress: Progress | None = None) -> bytes:
+        return dumps_reducing(obj, options, _reducer_for(cls, options), progress)
+
+    @classmethod
+    def debug_dumps(
+        cls,
+        obj: object,
+        options: Options | None = None,
+        *,
+        max_depth: int = _MAX_DEPTH,
+        verbose: bool = False,
+        **_: object,
+    ) -> str | None:
+        return first_refusal(obj, options, _reducer_for(cls, options), max_depth, verbose)
+
+    dump = _Dump()
     loads = staticmethod(loads)
     load = staticmethod(load)
-    debug_dumps = staticmethod(debug_dumps)
+
+
+_DECLINES_ALL = GraphPickler.reducer_override
+
+
+def _reducer_for(cls: type[GraphPickler], options: Options | None) -> Reducer | None:
+    return None if cls.reducer_override is _DECLINES_ALL else cls(io.BytesIO(), options).reducer_override

@@ -1,10 +1,10 @@
 """Run the unedited serializers of vLLM and torchtitan across two processes, with torch's pickler and then with ours.
 
-Neither package needs a GPU for this. Install them beside torch, transformers and pydantic, without their own dependencies:
+Neither needs a GPU for this. Install them beside torch, transformers, pydantic and apache-tvm-ffi:
 
     pip install --no-deps --target callers vllm==0.35.0 torchtitan==0.4.0 blake3 cachetools cbor2 cloudpickle distro \\
         einops jiter msgspec openai prometheus_client psutil py-cpuinfo pybase64 pyzmq sniffio \\
-        spmd_types==0.3.1 torch_remat==0.2.2 uvloop
+        spmd_types==0.3.1 torch_remat==0.2.2 uvloop "llguidance<1.8" tiktoken xgrammar==0.2.9
     PYTHONPATH=callers python scripts/check_published_callers.py
 """
 

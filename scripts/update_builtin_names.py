@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from graphpickle._targets.names import look_up, name_of
-from graphpickle._targets.table import builtin_names
+from graphpickle._targets.table import ANNOTATIONS, builtin_names
 from graphpickle._torch.operators import find_operator
 
 TABLE = Path(__file__).resolve().parents[1] / "graphpickle" / "_targets" / "builtin_names.txt"
@@ -144,14 +144,20 @@ LISTED_FUNCTIONS = {
     "torch.export._unlift": "_check_input_constraints_pre_hook",
     "torch.utils.checkpoint": "noop_context_fn create_selective_checkpoint_contexts",
     "torch._dynamo.create_parameter_op": "tracable_create_parameter",
-    "torch._dynamo.utils": "tuple_iterator_len",
+    "torch._dynamo.utils": "tuple_iterator_len numpy_attr_wrapper",
     "torch._dynamo.external_utils": "untyped_storage_size",
     "torch.distributed._functional_collectives": "wait_tensor",
+    "torch.distributed.tensor": "DTensor.from_local",
+    "torch.autograd.function": "FunctionCtx",
+    "torch.export.custom_ops": "_call_custom_autograd_function_in_pre_dispatch",
+    "torch.ao.quantization.quantize": "_observer_forward_hook _observer_forward_pre_hook",
+    "torch._inductor.mkldnn_lowerings": "grouped_gemm_lowering",
 }
 
 HIGHER_ORDER = """
     _export_tracepoint associative_scan auto_functionalized auto_functionalized_v2 autograd_function_apply
-    call_torchbind cond control_deps flat_apply flex_attention flex_attention_backward foreach_map
+    call_torchbind cond control_deps flat_apply flex_attention flex_attention_backward flex_gemm
+    foreach_map run_dtensor_rng_op
     graphsafe_run_with_rng_state hints_wrapper invoke_quant invoke_quant_packed invoke_subgraph local_map_hop map_impl
     out_dtype print register_hook run_and_save_rng_state run_const_graph run_with_rng_state scan strict_mode switch
     tag_activation_checkpoint triton_kernel_wrapper_functional triton_kernel_wrapper_mutation while_loop
@@ -198,6 +204,21 @@ def records() -> Iterator[object]:
     )
     yield from (value for _, value in defined_in("torch.nn.utils.prune") if isinstance(value, type))
     yield from every_object("torch.ao.quantization.observer", "_PartialWrapper")
+    yield from every_object("torch.ao.quantization.fx.utils", "ObservedGraphModuleAttrs")
+    yield from every_object("torch.ao.quantization.fx.custom_config", "PrepareCustomConfig StandaloneModuleConfigEntry")
+    yield from every_object("torch.ao.quantization.qconfig_mapping", "QConfigMapping")
+    yield from every_object("torch._higher_order_ops._invoke_quant", "InvokeQuant")
+    yield from every_object("torch._higher_order_ops.auto_functionalize", "SchemaHolder")
+    yield from every_object("torch._higher_order_ops.invoke_subgraph", "NestedCompileRegionOptions")
+
+
+def annotations() -> Iterator[object]:
+    """Classes that Dynamo annotates inputs with. Their instances have entries of their own in the format."""
+    yield from every_object("torch.distributed.tensor", "DTensor")
+    yield from every_object("torch.distributed.device_mesh", "DeviceMesh")
+    yield from every_object("torch.distributed", "ProcessGroup")
+    yield from every_object("torch", "ScriptObject")
+    yield from every_object("torch._library.fake_class_registry", "FakeScriptObject")
 
 
 def other_types() -> Iterator[object]:
@@ -226,6 +247,8 @@ def other_types() -> Iterator[object]:
     yield from every_object("torch.nn.utils.parametrizations", "_OrthMaps")
     yield from every_object("torch.autograd.forward_ad", "UnpackedDualTensor")
     yield from every_object("torch.ao.quantization.qconfig", "QConfig")
+    yield from every_object("torch.ao.quantization.quant_type", "QuantType")
+    yield from every_object("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 
 
 def allowed_tensor_members() -> Iterator[str]:
@@ -282,6 +305,9 @@ def members() -> Iterator[str]:
         "wait",
         "to_local",
         "full_tensor",
+        "redistribute",
+        "placements",
+        "device_mesh",
         "training",
         "scale",
         "zero_point",
@@ -305,6 +331,7 @@ def main() -> None:
         ("functions", functions()),
         ("layers", layers()),
         ("records", records()),
+        (ANNOTATIONS, annotations()),
     ):
         found.update({str(name): section for name in map(name_of, objects) if name})
     found.update({f"*.{name}": "members" for name in members()})

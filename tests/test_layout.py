@@ -23,6 +23,7 @@ LAYERS = [
     "_codec",
     "_devices",
     "pickler",
+    "drop_in",
     "tools",
     "cache",
     "cli",

@@ -5,15 +5,16 @@ into InvalidPayloadError: it may be the machine's, the user's or our own fault, 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from graphpickle._codec.registry import Codecs
+from graphpickle._format.payload import Payload
 from graphpickle._format.schema import LITERAL_TAGS, Operand
-from graphpickle._format.tables import Tables
 from graphpickle._targets.trust import Trust
 from graphpickle._torch.fakes import FakeTensorMode
 from graphpickle.errors import GraphPickleError, InvalidPayloadError
+from graphpickle.options import Limits, Progress
 
 T = TypeVar("T")
 
@@ -40,19 +41,30 @@ def refusal_of(what: str, *refusals: type[Exception]) -> Iterator[None]:
         raise InvalidPayloadError(f"{what} is malformed ({str(error)[:200]!r})") from None
 
 
+class Request(NamedTuple):
+    """What the caller asked of a load."""
+
+    trust: Trust
+    limits: Limits
+    fake_mode: FakeTensorMode | None
+    fake: bool  # every tensor is to be fake
+    meta: bool
+    state_dict: Mapping[str, object] | None
+    mmap: bool
+    native: bool
+    match_symbols: bool
+    progress: Progress | None
+
+
 class Decoder:
-    def __init__(
-        self, tables: Tables, codecs: Codecs, trust: Trust, fake_mode: FakeTensorMode | None, fake: bool
-    ) -> None:
+    def __init__(self, payload: Payload, codecs: Codecs, request: Request) -> None:
         self._decoders = codecs.decoders
-        self.tables = tables
-        self.trust = trust
-        self.given_fake_mode = fake_mode
-        self.fake = fake  # every tensor is to be fake
+        self.tables, self.container, self.request = payload.tables, payload.container, request
+        self.trust, self.given_fake_mode, self.fake = request.trust, request.fake_mode, request.fake
         self.in_metadata = False
         self.position = 0  # of the entry that is being decoded
         # The values, then the tensors backwards, so that an operand of either kind is an index.
-        self.objects: list[Any] = [None] * len(tables.values)
+        self.objects: list[Any] = [None] * len(self.tables.values)
         self.final_checks: list[Callable[[], None]] = []
         self._parts: dict[Any, Any] = {}
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from graphpickle._codec.registry import Codecs
+from graphpickle._codec.registry import Codecs, Encode
 from graphpickle._format.schema import TYPED_TAGS, Operand, Row
 from graphpickle._format.tables import Tables
 from graphpickle._format.validate.values import entry_kind, validate_operands
@@ -16,6 +16,9 @@ from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 from graphpickle.options import Limits, Options
 
 T = TypeVar("T")
+
+Reducer = Callable[[object], Any]
+"""A pickler's reducer_override."""
 
 _IN_PROGRESS = object()
 _MAX_DEPTH = Limits().max_depth - 10  # leaves room for the entries that wrap a container
@@ -26,6 +29,7 @@ class Encoder:
 
     def __init__(self, options: Options, codecs: Codecs) -> None:
         self.options = options
+        self.reducer: Reducer | None = None
         self.tables = Tables()
         self.in_metadata = False
         self.in_provenance = False  # a function or class with no importable name may be described instead
@@ -44,6 +48,10 @@ class Encoder:
         if kind not in self._parts:
             self._parts[kind] = kind(self)
         return self._parts[kind]
+
+    def prefer(self, kind: type, encode: Encode) -> None:
+        """Use this encoder for exactly this class, whatever its bases have."""
+        self._encoders[kind] = encode
 
     def release(self) -> None:
         """Break the cycles with the parts, so that what the save held on to is freed at once."""

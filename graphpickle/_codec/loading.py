@@ -1,39 +1,26 @@
 """Checked tables to objects."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+from graphpickle._codec import origins
 from graphpickle._codec.builtin import CODECS
-from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, refusal_of
+from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, Request, refusal_of
 from graphpickle._codec.graphs.metadata import read_metadata
 from graphpickle._codec.tensors.externals import Externals
 from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.storage_loader import StorageLoader
 from graphpickle._codec.tensors.tensor_loader import build_tensors, decode_layouts
+from graphpickle._codec.torch_private.compilation import attach_links
 from graphpickle._codec.values.references import resolve_names
 from graphpickle._format.payload import Payload
-from graphpickle._targets.trust import Trust
-from graphpickle._torch.fakes import FakeTensorMode
 from graphpickle._torch.modes import without_torch_function
-from graphpickle.options import Progress
-
-
-class Request(NamedTuple):
-    """What the caller asked of a load."""
-
-    trust: Trust
-    fake_mode: FakeTensorMode | None
-    fake: bool
-    meta: bool
-    state_dict: Mapping[str, object] | None
-    mmap: bool
-    progress: Progress | None
 
 
 def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[str, str]], None]) -> Any:
     """`finish` gets the decoder and the metadata that was left out. If anything fails, the fake mode is restored."""
     tables = payload.tables
-    decoder = Decoder(tables, CODECS, request.trust, request.fake_mode, request.fake)
+    decoder = Decoder(payload, CODECS, request)
     try:
         resolve_names(decoder, payload.container.torch_version)
         _decode_tensors(decoder, payload, request)
@@ -41,6 +28,8 @@ def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[s
         left_out = read_metadata(decoder, only=None if request.meta else "val") if payload.has_metadata else {}
         for check in decoder.final_checks:
             check()
+        for shell, links in origins.own_links(payload.container.checksum).items():
+            attach_links(decoder.objects[shell], links)
         root = decoder.value(tables.root)
         decoder.part(Externals).load_computed_keys(root)
         finish(decoder, left_out)

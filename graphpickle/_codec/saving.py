@@ -11,18 +11,26 @@ import torch
 from torch import fx
 
 from graphpickle._codec.builtin import CODECS
-from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.encoder import Encoder, Reducer
 from graphpickle._codec.graphs.metadata import LeftOut, MetadataWriter
+from graphpickle._codec.graphs.modules import ModuleWriter
 from graphpickle._codec.graphs.nodes import GraphWriter
+from graphpickle._codec.graphs.state import StateWriter
+from graphpickle._codec.native import NativeFrames
+from graphpickle._codec.origins import Origin
 from graphpickle._codec.tensors import externals
 from graphpickle._codec.tensors.storage_saver import StorageSaver
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
+from graphpickle._codec.torch_private.compilation import current_compilation, links_of
+from graphpickle._codec.values.arrays import ArrayWriter
+from graphpickle._codec.values.extensions import encode_registered
 from graphpickle._format import weights
 from graphpickle._format.container import EncodedChunk
 from graphpickle._format.tables import DATA, Tables
+from graphpickle._targets.registered import REGISTRATIONS
 from graphpickle._torch.modes import without_torch_function
-from graphpickle._torch.transient import TRANSIENT_NODE_ATTRIBUTES
+from graphpickle._torch.transient import REQUIRED_KEYS
 from graphpickle.errors import MetadataWarning, Phrase, UnsupportedValueError
 from graphpickle.options import Options, Progress
 
@@ -31,6 +39,8 @@ class Encoded(NamedTuple):
     tables: Tables
     views: list[list[torch.Tensor]]  # by storage: the tensors that view it
     left_out: dict[str, str]  # by metadata key: why
+    native_frames: dict[str, bytes]
+    origin: Origin
 
     def data_bytes(self) -> int:
         sizes = [kind.nbytes if kind.source == DATA else 0 for kind in self.tables.storage_kinds]
@@ -45,12 +55,16 @@ class Encoded(NamedTuple):
         return weights.encode_chunks(self.tables, reader.read, compress, reader.threads, progress)
 
 
-def encode(root: object, options: Options, encoder_type: type[Encoder] = Encoder) -> Encoded:
+def encode(
+    root: object, options: Options, encoder_type: type[Encoder] = Encoder, reducer: Reducer | None = None
+) -> Encoded:
     """Starts afresh when it learns something that changes what it wrote, so that no stray entry stays behind."""
     left_out: LeftOut = {}
     graphs_first: list[fx.Graph] | None = None
     while True:
-        encoder = encoder_type(options, CODECS)
+        encoder = _new_encoder(encoder_type, options, reducer)
+        promoted = {entry for entry in left_out if entry[1] in REQUIRED_KEYS}
+        encoder.part(StateWriter).promoted = promoted
         with without_torch_function():
             _encode_structure(encoder, root, graphs_first)
             writer = encoder.part(GraphWriter)
@@ -64,12 +78,27 @@ def encode(root: object, options: Options, encoder_type: type[Encoder] = Encoder
         if len(left_out) == known_failures:
             break
     encoder.part(SymbolWriter).write_facts()
-    reasons = {str(key): why for (_, key), why in left_out.items()}
-    for name in sorted(encoder.part(MetadataWriter).node_attributes - TRANSIENT_NODE_ATTRIBUTES):
-        reasons[name] = "it is an attribute of a node. Put it in node.meta."
+    reasons = {str(key): why for (meta, key), why in left_out.items() if (meta, key) not in promoted}
+    reasons.update(encoder.part(MetadataWriter).stray_attributes())
     views = encoder.part(TensorWriter).views
+    encoder.part(ArrayWriter).refuse_other_sharing(views if options.tensors == "real" else [])
+    encoded = Encoded(encoder.tables, views, reasons, dict(encoder.part(NativeFrames)), _origin(encoder))
     encoder.release()
-    return Encoded(encoder.tables, views, reasons)
+    return encoded
+
+
+def _new_encoder(encoder_type: type[Encoder], options: Options, reducer: Reducer | None) -> Encoder:
+    encoder = encoder_type(options, CODECS)
+    encoder.reducer = reducer
+    for registration in list(REGISTRATIONS.values()):
+        encoder.prefer(registration.cls, encode_registered)
+    return encoder
+
+
+def _origin(encoder: Encoder) -> Origin:
+    graph_modules = encoder.part(ModuleWriter).graph_modules if current_compilation() is not None else []
+    links = {shell: links_of(module) for shell, module in graph_modules}
+    return Origin(encoder.part(SymbolWriter).symbols_by_env(), links, encoder.part(MetadataWriter).graph_ids())
 
 
 def _encode_structure(encoder: Encoder, root: object, graphs_first: list[fx.Graph] | None) -> None:
@@ -92,10 +121,10 @@ def warn_left_out(left_out: dict[str, str]) -> None:
     if left_out:
         reasons = Phrase(" ").join(Phrase(f"{key!r}: ", reason) for key, reason in left_out.items())
         message = Phrase(f"metadata was left out under the keys {list(left_out)}. ", reasons)
-        warnings.warn(message, MetadataWarning, stacklevel=_own_frames())
+        warnings.warn(message, MetadataWarning, stacklevel=own_frames())
 
 
-def _own_frames() -> int:
+def own_frames() -> int:
     """How many frames up the caller of the library is."""
     packages = (
         frame.f_globals.get("__name__", "").partition(".")[0]

@@ -64,8 +64,8 @@ def write_container(
     chunks: Iterable[EncodedChunk],
     features: Iterable[str] = (),
     least_bytes: int = 0,
-) -> None:
-    """Write front to back. The index follows the chunks, so that they need not be held, nor the file seek."""
+) -> int:
+    """Write front to back, so that the chunks need not be held, nor the file seek. Returns the header's checksum."""
     stored = {kind: compression.compress_frame(data, level) for kind, data in frames.items()}
     if (missing := least_bytes - sum(map(len, stored.values()))) > 0:
         frames = {**frames, PADDING: bytes(missing)}
@@ -92,6 +92,7 @@ def write_container(
         data_length += length + padding(length)
     footer = _FOOTER.pack(data_length, len(index) // _INDEX_ROW.size, checksum(index))
     write(b"".join([index, footer, _CHECKSUM.pack(checksum(footer, header_checksum)), END_MAGIC]))
+    return header_checksum
 
 
 class Container:
@@ -100,9 +101,9 @@ class Container:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.frames: dict[str, StoredFrame] = {}
-        header_checksum, frames_end = self._read_header()
+        self.checksum, frames_end = self._read_header()
         self.data_start = frames_end + padding(frames_end)
-        self._read_footer(header_checksum)
+        self._read_footer(self.checksum)
         if any(source.read(frames_end, padding(frames_end))):
             raise DamagedPayloadError("the padding after the metadata frame is not zero")
 

@@ -89,5 +89,5 @@ def _least_bytes(packed: dict[str, bytes], tables: Tables, limits: Limits) -> in
     return budget.payload_bytes
 
 
-def write_payload(write: Write, frames: Frames, chunks: Iterable[EncodedChunk], torch_version: str, level: int) -> None:
-    write_container(write, torch_version, frames.packed, level, chunks, frames.features, frames.least_bytes)
+def write_payload(write: Write, frames: Frames, chunks: Iterable[EncodedChunk], torch_version: str, level: int) -> int:
+    return write_container(write, torch_version, frames.packed, level, chunks, frames.features, frames.least_bytes)

@@ -31,14 +31,19 @@ STACK_KEYS = frozenset(
     ("nn_module_stack", "fwd_nn_module_stack", "source_fn_stack", "fwd_source_fn_stack", "from_node")
 )
 
+# The required features. The first release knows none of the tags that have one.
+COMPILER_VALUES, NATIVE = "compiler_values", "native"
+
 CONSTANT_KINDS = {int: "int", float: "float", bool: "bool", bytes: "bytes", str: "str", type(None): "none"}
 _ANY = "any"
 _GROUPS = {
     "class": "name|description",
-    "callable": "name|operator|description|partial|method|closure|module|graph_module|new|record",
+    "callable": "name|operator|description|partial|method|closure|module|graph_module|new|record"
+    "|instance|registered|reduced",
     "shell": "module|graph_module",
     "mapping": "dict|ordered_dict",
-    "any_tensor": "tensor|sparse|quantized|wrapper|cast|nested|jagged|mkldnn|batched|tracked|uninitialized|external",
+    "any_tensor": "tensor|sparse|quantized|wrapper|cast|nested|jagged|mkldnn|batched|tracked|uninitialized|external"
+    "|dtensor|functional",
 }
 
 
@@ -220,6 +225,17 @@ class NumpyArray(RowView, tag="numpy_array"):
     shape = Index("tuple", Effort.VISITED)
 
 
+class NumpyView(RowView, tag="numpy_view"):
+    feature = COMPILER_VALUES
+    cost = 10
+    memory = Index("numpy_array")
+    dtype = One("str")
+    shape = Index("tuple", Effort.VISITED)
+    strides = Index("tuple", Effort.VISITED)  # in bytes, like the offset
+    offset = Index("int")
+    is_writeable = Index("bool")
+
+
 class Generator(RowView, tag="generator"):
     cost = 10
     device = Index("device")
@@ -364,6 +380,40 @@ class New(Instance, tag="new"):
     cost = 3
 
 
+class WholeInstance(Instance, tag="instance"):
+    """A `new` and its `state` in one row, for metadata, where a row that fails must leave nothing half made."""
+
+    feature = COMPILER_VALUES
+    cost = 7
+    state = One(effort=Effort.COPIED)
+
+
+class Registered(RowView, tag="registered"):
+    feature = COMPILER_VALUES
+    cost = 10
+    class_name = One("str")
+    values = One(effort=Effort.VISITED)
+
+
+class Reduced(RowView, tag="reduced"):
+    feature = COMPILER_VALUES
+    cost = 20
+    function = Index("name")
+    args = Index("tuple", Effort.VISITED)
+    state = One(effort=Effort.COPIED)
+    items = Index("tuple", Effort.COPIED)
+    pairs = Index("tuple", Effort.VISITED)
+
+
+class Printed(Leaf, tag="printed"):
+    """An argument of a node that its own class writes into the code."""
+
+    feature = COMPILER_VALUES
+    structure_only = True
+    cost = 50
+    value = Index("new|registered|reduced")
+
+
 class Bound(RowView):
     function = Index("callable")
 
@@ -404,6 +454,83 @@ class ScriptObject(RowView, tag="script_object"):
     cost = 200
     class_name = One("str")
     state = One(effort=Effort.VISITED)
+
+
+class FakeObject(RowView, tag="fake_object"):
+    feature = COMPILER_VALUES
+    cost = 500
+    class_name = One("str")
+    real = One()
+    stand_in = One("new|instance|record|registered|reduced|none")
+
+
+class FunctionSchema(RowView, tag="schema"):
+    feature = COMPILER_VALUES
+    cost = 50
+    text = One("str", Effort.PARSED)
+    is_higher_order = Index("bool")
+    tree_spec = One("tree_spec|none")
+
+
+# Targets that have no name
+
+
+class MadeTarget(RowView, tag="made_target"):
+    feature = COMPILER_VALUES
+    cost = 200
+    kind = One("str")
+    parts = Rest("str|int|tuple|dict", Effort.COPIED)
+
+
+class Native(RowView, tag="native"):
+    """Compiled code, which lies in a frame of its own."""
+
+    feature = NATIVE
+    structure_only = True
+    frame = One("str")
+    kind = One("str")
+    built_for = Index("fixed_dict", Effort.COPIED)
+
+
+class CompiledRegion(RowView, tag="compiled_region"):
+    feature = NATIVE
+    structure_only = True
+    code = Index("native")
+    is_wrapped = Index("bool")
+
+
+# Ranks
+
+
+class AnyGroup(RowView):
+    feature = COMPILER_VALUES
+    cost = 50
+    name = One("str")
+    description = One("str")
+    ranks = Index("tuple", Effort.VISITED)
+
+
+class Group(AnyGroup, tag="group"): ...
+
+
+class GroupName(AnyGroup, Leaf, tag="group_name"): ...
+
+
+class Mesh(RowView, tag="mesh"):
+    feature = COMPILER_VALUES
+    cost = 1000
+    device_type = One("str")
+    ranks = Index("tuple", Effort.PARSED)
+    root = One("mesh|none")
+    view = Index("tuple", Effort.PARSED)  # sizes and strides, names, and groups: each for every dimension
+    flattened = Rest("tuple", Effort.PARSED)  # the same for each mesh that flattens some of its dimensions
+
+
+class Placement(Leaf, tag="placement"):
+    feature = COMPILER_VALUES
+    cost = 20
+    kind = One("str")
+    parts = Rest("str|int|float|none|size|symbolic|tensor", Effort.COPIED)
 
 
 # Annotations
@@ -535,6 +662,25 @@ class Tracked(BuiltTensor, tag="tracked"):
     tensor = Index("any_tensor")
 
 
+class Functional(BuiltTensor, tag="functional"):
+    feature = COMPILER_VALUES
+    flags = Index("int")
+    tensor = Index("any_tensor")
+
+
+class DTensor(BuiltTensor, tag="dtensor"):
+    feature = COMPILER_VALUES
+    cost = 200
+    flags = Index("int")
+    local = Index("any_tensor")
+    mesh = Index("mesh")
+    placements = Index("tuple", Effort.VISITED)
+    shape = Index("tuple", Effort.VISITED)
+    stride = Index("tuple", Effort.VISITED)
+    shard_order = One("tuple|none", Effort.VISITED)
+    coordinate = One("tuple|none", Effort.VISITED)  # of the rank whose part the local tensor is
+
+
 class Uninitialized(BuiltTensor, tag="uninitialized"):
     is_parameter = Index("bool")
     requires_grad = Index("bool")
@@ -664,6 +810,30 @@ class State(Statement, tag="state"):
 class Attributes(Statement, tag="attributes"):
     subject = Index("ordered_dict|any_tensor")
     attributes = Index("fixed_dict", Effort.COPIED)
+
+
+class SetAttributes(Statement, tag="set_attributes"):
+    """Like `attributes`, for values whose making gives them attributes that these may replace."""
+
+    feature = COMPILER_VALUES
+    subject = Index("partial|wrapper")
+    attributes = Index("fixed_dict", Effort.COPIED)
+
+
+class RaggedSize(Statement, tag="ragged_size"):
+    """The symbol that the jagged tensors with these fake offsets or lengths have for a size."""
+
+    feature = COMPILER_VALUES
+    subject = Index("tensor")
+    size = Index("symbolic")
+
+
+class MetaState(Statement, tag="meta_state"):
+    feature = COMPILER_VALUES
+    structure_only = True
+    cost = 10
+    subject = Index("graph|graph_module")
+    entries = Rest("tuple", Effort.COPIED)  # a node's position, or None for the module; a key; a value
 
 
 class TensorHooks(Statement, tag="tensor_hooks"):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graphpickle._targets.table import OPERATORS, Name
-from graphpickle._torch.operators import OPERATOR_TYPES, hidden_binding_path, operator_name
+from graphpickle._torch.operators import BINDINGS_MODULE, OPERATOR_TYPES, hidden_binding_path, operator_name
 
 # Where public aliases are looked for, the preferred namespace first.
 _PUBLIC_MODULES = (
@@ -73,7 +73,7 @@ def _defined_name(target: Any) -> Name | None:
     if isinstance(target, types.FunctionType) and (method := _tensor_methods().get(id(target))):
         return Name("torch", f"Tensor.{method}")
     if isinstance(own_name, str) and (path := hidden_binding_path(target, own_name)):
-        return Name("torch._C", path)
+        return Name(BINDINGS_MODULE, path)
     described = described_name(target)
     module = sys.modules.get(described.module)
     if module is None or _is_patch(target, described.module):

@@ -1,19 +1,26 @@
 """The built-in table of what any payload may name, and which names in a payload lie outside it. Imports no torch."""
 
+import collections
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import NamedTuple
 
-from graphpickle._format.grammar import LITERAL_TAGS
+from graphpickle._format import schema
+from graphpickle._format.schema import Operand, Row
 from graphpickle._format.tables import Call, Graph, Tables
+from graphpickle._targets.torch_private import APPLIED_CLASSES, APPLY_BY_NAME, NUMPY_GETATTR
 
 OPERATORS = "torch.ops"
 ANY_RECEIVER = "*"
 """The module of a method's or attribute's name, which may be looked up on any object: `*.numpy`."""
 
-_GETATTR = ("name", "builtins", "getattr")
+ANNOTATIONS = "annotations"
+"""The section of classes that a payload may mention, and needs trust to call or to make an instance of."""
+
+_USING_TAGS = frozenset(("partial", "method", "default_dict", "new", "instance", "wrapper", "cast"))
+_EXAMPLE_KEYS = ("val", "example_value", "eager_input_vals", "_checkpoint_context_fn")
 _TENSOR_TYPE = re.compile(r"torch\.((cuda|npu|xpu)\.)?(sparse\.)?[A-Z][A-Za-z0-9]*Tensor")
 _REFUSED_OPERATORS = frozenset(("aten.save", "aten.from_file", "aten.execute"))
 _REFUSED_NAMESPACES = frozenset(("debugprims", "prim", "static_runtime", "onnx", "cuda"))
@@ -32,6 +39,11 @@ class Name(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.module}.{self.path}"
+
+
+_GETATTR, _GETITEM = Name("builtins", "getattr"), Name("operator", "getitem")
+_APPLY_BY_NAME = Name(*APPLY_BY_NAME)
+_CHECKED = (_GETATTR, Name(*NUMPY_GETATTR), _APPLY_BY_NAME)
 
 
 @functools.cache
@@ -66,68 +78,118 @@ def is_bindable(name: Name) -> bool:
     return is_layer or name.module in _COMPUTING_MODULES or str(name) in _FACTORIES
 
 
-def _bound_functions(tables: Tables) -> Iterator[Name]:
-    for entry in tables.structure_values():
-        if entry[0] in ("partial", "method", "default_dict") and tables.tag(entry[1]) in ("name", "operator"):
-            yield Name(*(OPERATORS, *tables.items(entry[1]))[-2:])
+def _name_of(tables: Tables, operand: Operand) -> Name | None:
+    view = tables.view(operand)
+    if isinstance(view, schema.Name):
+        return Name(view.module, view.path)
+    return Name(OPERATORS, view.name) if isinstance(view, schema.Operator) else None
 
 
 def unlisted_names(tables: Tables) -> list[Name]:
-    """What the structure names beyond the table. Metadata never needs trust."""
-    names = [name for name in _named_objects(tables) if not is_listed(name)]
-    names += [name for name in _bound_functions(tables) if is_listed(name) and not is_bindable(name)]
-    targets = (Name(*tables.items(call.target)) for call in tables.calls if tables.tag(call.target) == "name")
-    names += [name for name in targets if builtin_names().get(str(name)) in ("records", "layers")]
-    if _passes_getattr_around(tables):
-        names.append(Name(*_GETATTR[1:]))
+    """What the structure names beyond the table, or uses in a way that the table does not cover."""
+    names = unlisted_in(tables, tables.structure_values())
+    targets = (
+        _name_of(tables, target) for target in {call.target for call in tables.calls if call.op == "call_function"}
+    )
+    names += [name for name in targets if name and builtin_names().get(str(name)) in ("records", "layers", ANNOTATIONS)]
+    names += _checked_functions_as_values(tables)
+    classes = (_name_of(tables, operand) for operand in {module.cls for _, module in tables.each(schema.Module)})
+    has_users_modules = any(str(name) not in builtin_names() for name in classes)
     for graph in tables.graphs:
-        names.extend(_unlisted_members(tables, graph))
+        names.extend(_unlisted_members(tables, graph, has_users_modules))
     return sorted(set(names))
 
 
-def _named_objects(tables: Tables) -> Iterator[Name]:
-    for entry in tables.structure_values():
-        if entry[0] == "name":
-            yield Name(*entry[1:])
-        elif entry[0] == "operator":
-            yield Name(OPERATORS, entry[1])
-        elif entry[0] == "script_object":
-            module, _, path = str(entry[1]).rpartition(".")
+def unlisted_in(tables: Tables, rows: list[Row]) -> list[Name]:
+    """What these rows name beyond the table, or beyond what it lists them for."""
+    names = [name for name in _named_objects(rows) if not is_listed(name)]
+    for row in rows:
+        if row[0] in _USING_TAGS:
+            names += _beyond_its_listing(tables, row)
+    return names
+
+
+def _named_objects(rows: Iterable[Row]) -> Iterator[Name]:
+    for row in rows:
+        if row[0] == "name":
+            yield Name(*row[1:])
+        elif row[0] == "operator":
+            yield Name(OPERATORS, row[1])
+        elif row[0] == "script_object":
+            module, _, path = str(schema.ScriptObject(row).class_name).rpartition(".")
             yield Name(module, path)
 
 
-def _passes_getattr_around(tables: Tables) -> bool:
-    """getattr is safe only as a target, where its second argument is checked. As a value it could be given any."""
-    values = tables.structure_values()
-    if _GETATTR not in values:
-        return False
-    operands = {operand for entry in values if entry[0] not in LITERAL_TAGS for operand in entry[1:]}
+def _beyond_its_listing(tables: Tables, row: Row) -> list[Name]:
+    """A listed function that the row binds and may not, or a class for annotations that it makes an instance of."""
+    view = schema.VIEWS[row[0]](row)
+    if isinstance(view, schema.Instance | schema.Wrapper | schema.Cast):
+        name = _name_of(tables, view.cls)
+        return [name] if name and builtin_names().get(str(name)) == ANNOTATIONS else []
+    name = _name_of(tables, view.factory if isinstance(view, schema.DefaultDict) else schema.Bound(row).function)
+    return [name] if name and is_listed(name) and not is_bindable(name) else []
+
+
+def called_names(tables: Tables, rows: Iterable[Row]) -> list[Name]:
+    """The functions that a load would call, as reducer_override asked. None of them is allowed by the table."""
+    return [Name(*tables.items(schema.Reduced(row).function)) for row in rows if row[0] == "reduced"]
+
+
+def registered_names(rows: Iterable[Row]) -> list[str]:
+    """The classes that the loading process must have given to register_type."""
+    return [str(schema.Registered(row).class_name) for row in rows if row[0] == "registered"]
+
+
+def example_rows(tables: Tables) -> list[Row]:
+    """The rows that example values are made of, and the checkpoint policies of the first release."""
+    waiting: list[Operand] = []
+    for nodes in tables.node_metadata:
+        waiting += [operand for key in _EXAMPLE_KEYS for operand in nodes.columns.get(key, ())]
+    for module in tables.module_metadata:
+        waiting += [operand for key, operand in zip(module.keys, module.operands, strict=True) if key in _EXAMPLE_KEYS]
+    statements = collections.defaultdict(list)
+    for index, row in enumerate(tables.values):
+        if row[0] in schema.STATEMENTS:
+            statements[row[1]].append(index)
+    reached: set[int] = set()
+    while waiting:
+        operand = waiting.pop()
+        if type(operand) is int and operand not in reached:
+            reached.add(operand)
+            waiting += statements.get(operand, ())
+            waiting += tables.items(operand) if tables.tag(operand) in schema.COMPOSITE_TAGS else ()
+    return [tables.values[operand] for operand in reached if operand >= 0]
+
+
+def _checked_functions_as_values(tables: Tables) -> list[Name]:
+    """These are safe only as targets, where an argument is checked. As values they could be given any."""
+    rows = tables.structure_values()
+    present = {index: Name(*row[1:]) for index, row in enumerate(rows) if row[0] == "name" and row[1:] in _CHECKED}
+    if not present:
+        return []
+    operands = {operand for row in rows if row[0] not in schema.LITERAL_TAGS for operand in row[1:]}
     operands |= {tables.root, *(call.annotation for call in tables.calls)}
-    return any(entry == _GETATTR and index in operands for index, entry in enumerate(values))
+    return [name for index, name in present.items() if index in operands]
 
 
-def _unlisted_members(tables: Tables, graph: Graph) -> Iterator[Name]:
+def _unlisted_members(tables: Tables, graph: Graph, has_users_modules: bool) -> Iterator[Name]:
     unlisted = {index: name for index in set(graph.calls) if (name := _unlisted_member(tables, tables.calls[index]))}
     if not unlisted:
         return
     # The fields of what the caller passes in, or of what trusted code returns, are in no table.
     users_own: list[bool] = []
-    classes = (tables.items(entry[1]) for entry in tables.structure_values() if entry[0] == "module")
-    has_users_modules = any(".".join(name) not in builtin_names() for name in classes)
     for index, (_, call, inputs) in zip(graph.calls, tables.nodes(graph), strict=True):
-        first = tables.items(call.args)[:1]
-        on_users_own = bool(first) and tables.tag(first[0]) == "input" and users_own[inputs[tables.items(first[0])[0]]]
-        target = tables.items(call.target)
-        reads_part = target in (_GETATTR[1:], ("operator", "getitem"))
-        if index in unlisted and not (reads_part and on_users_own and _is_field(unlisted[index])):
+        args, target = tables.items(call.args), _name_of(tables, call.target)
+        receiver = tables.view_as(args[0], schema.Input) if args else None
+        reads_users_part = target in (_GETATTR, _GETITEM) and receiver is not None and users_own[inputs[receiver.slot]]
+        if index in unlisted and not (reads_users_part and _is_field(unlisted[index])):
             yield unlisted[index]
+        calls_users_function = tables.tag(call.target) == "name" and str(target) not in builtin_names()
         users_own.append(
-            (call.op == "placeholder" and not first)
+            (call.op == "placeholder" and not args)
             or (call.op == "call_module" and has_users_modules)
-            or (reads_part and on_users_own)
-            or (
-                tables.tag(call.target) == "name" and not reads_part and builtin_names().get(str(Name(*target))) is None
-            )
+            or reads_users_part
+            or calls_users_function
         )
 
 
@@ -139,10 +201,13 @@ def _unlisted_member(tables: Tables, call: Call) -> Name | None:
         texts = [text for text in map(tables.constant, arguments) if isinstance(text, str)]
         if member == "type" and not all(map(_TENSOR_TYPE.fullmatch, texts)):
             return Name(ANY_RECEIVER, "type")
-    elif call.op == "call_function" and tables.items(call.target) == _GETATTR[1:]:
-        member = tables.constant(tables.items(call.args)[1]) if len(tables.items(call.args)) > 1 else None
+    elif call.op == "call_function" and tables.items(call.target) in _CHECKED:
+        target, args = Name(*tables.items(call.target)), tables.items(call.args)
+        if target == _APPLY_BY_NAME:
+            return None if args and tables.constant(args[0]) in APPLIED_CLASSES else target
+        member = tables.constant(args[1]) if len(args) > 1 else None
         if not (isinstance(member, str) and member.isidentifier()):
-            return Name(*_GETATTR[1:])
+            return target
     else:
         return None
     name = Name(ANY_RECEIVER, str(member))

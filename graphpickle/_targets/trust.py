@@ -1,30 +1,39 @@
 """What one load may import and use: the built-in table, what this process has registered, and `trusted=`."""
 
+import contextlib
 import functools
 import importlib
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from graphpickle._format.schema import Row
 from graphpickle._format.tables import Tables
 from graphpickle._targets.names import described_name, look_up, name_of
+from graphpickle._targets.registered import REGISTRATIONS, Registration
 from graphpickle._targets.table import (
+    ANNOTATIONS,
     ANY_RECEIVER,
     OPERATORS,
     Name,
     builtin_names,
+    called_names,
+    example_rows,
     is_bindable,
     is_listed,
+    registered_names,
+    unlisted_in,
     unlisted_names,
 )
 from graphpickle._torch import operators, pytrees
 from graphpickle.errors import Argument, InPython, MissingNameError, Phrase, UntrustedError, UsageError
 
 _TRUSTED_NAME = re.compile(r"(\*|[\w-]+)(\.[\w-]+)*")
+_REGISTER = "Call graphpickle.register_type for each before loading, as the saving process did."
 # Operator bindings and layers that are newer than the table are found here.
 _GROWING_MODULES = ("torch", "torch.nn", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special")
 
@@ -34,7 +43,10 @@ class Trust:
         self._names: list[str] = []
         self._objects: dict[str, Any] = {}
         is_collection = isinstance(trusted, Iterable) and not (isinstance(trusted, str) or callable(trusted))
-        for item in trusted if is_collection else [] if trusted is None else [trusted]:
+        self.items = list(trusted) if is_collection else [trusted]
+        if trusted is None:
+            self.items = []
+        for item in self.items:
             self._add(item)
 
     def _add(self, item: Any) -> None:
@@ -58,11 +70,41 @@ class Trust:
             )
 
     def untrusted_names(self, tables: Tables) -> list[str]:
-        return [str(name) for name in unlisted_names(tables) if not self._allows_unlisted(name)]
+        return self._untrusted(tables, unlisted_names(tables), tables.structure_values())
+
+    def untrusted_in_examples(self, tables: Tables) -> list[str]:
+        """Without these, a load leaves some example values out."""
+        rows = example_rows(tables)
+        return self._untrusted(tables, unlisted_in(tables, rows), rows)
+
+    def _untrusted(self, tables: Tables, unlisted: list[Name], rows: list[Row]) -> list[str]:
+        names = [str(name) for name in unlisted if not self._allows_unlisted(name)]
+        names += [str(name) for name in called_names(tables, rows) if not self.names_explicitly(name)]
+        names += [name for name in registered_names(rows) if name not in REGISTRATIONS and not self._covers(name)]
+        return list(dict.fromkeys(names))
 
     def require(self, tables: Tables) -> None:
-        if names := self.untrusted_names(tables):
+        names = self.untrusted_names(tables)
+        if names and (unregistered := sorted(set(registered_names(tables.structure_values())).intersection(names))):
+            raise _unregistered(unregistered)
+        if names:
             raise UntrustedError(names)
+
+    def registration(self, name: str) -> Registration:
+        """Importing a trusted package may be what registers a class."""
+        if name not in REGISTRATIONS:
+            if not self._covers(name):
+                raise _unregistered([name])
+            self._import_packages_until(lambda: name in REGISTRATIONS)
+        if name not in REGISTRATIONS:
+            raise MissingNameError(f"the class {name!r:.200} is not registered here", remedy=_REGISTER)
+        return REGISTRATIONS[name]
+
+    def require_makeable(self, kind: object) -> None:
+        """For a class of which a payload makes an instance."""
+        name = name_of(kind) if isinstance(kind, type) else None
+        if name is not None and builtin_names().get(str(name)) == ANNOTATIONS and not self.names_explicitly(name):
+            raise UntrustedError([str(name)])
 
     def require_class(self, dotted: str) -> None:
         """For a class of C++, which is found without an import. Metadata can hold one too."""
@@ -82,6 +124,9 @@ class Trust:
         dotted = str(name)
         if name.module == ANY_RECEIVER:
             return dotted in self._names or f"torch.Tensor.{name.path}" in self._names
+        return self._covers(dotted)
+
+    def _covers(self, dotted: str) -> bool:
         # Importing a package's __main__ would run it.
         reaches_dunder = any(part.startswith("__") for part in dotted.split(".")[1:])
         return any(dotted == given or (_is_inside(dotted, given) and not reaches_dunder) for given in self._names)
@@ -125,17 +170,27 @@ class Trust:
 
     def _resolve_operator(self, name: Name) -> Any:
         found = operators.find_operator(name.path)
-        # Importing a trusted package is what registers its custom operators.
-        for package in self._names:
-            if found is None and not package.startswith((ANY_RECEIVER, OPERATORS)) and package not in sys.modules:
-                try:
-                    importlib.import_module(package)
-                except ImportError:  # It names an object rather than a module.
-                    continue
-                found = operators.find_operator(name.path)
+        if found is None:  # importing a trusted package is what registers its custom operators
+            self._import_packages_until(lambda: operators.find_operator(name.path) is not None)
+            found = operators.find_operator(name.path)
         if found is None:
             raise MissingNameError(f"the operator {name} is not registered here")
         return found
+
+    def _import_packages_until(self, is_found: Callable[[], bool]) -> None:
+        for package in self._names:
+            if package in sys.modules or package.startswith((ANY_RECEIVER, OPERATORS)):
+                continue
+            with contextlib.suppress(ImportError):  # it names an object rather than a module
+                importlib.import_module(package)
+            if is_found():
+                return
+
+
+def _unregistered(names: list[str]) -> UntrustedError:
+    return UntrustedError(
+        names, problem=f"the payload holds classes that are not registered here: {names}", remedy=_REGISTER
+    )
 
 
 def _is_inside(dotted: str, package: str) -> bool:

@@ -4,9 +4,16 @@ import functools
 import types
 from typing import Any
 
+METHOD_STUBS = {"train": "fixed_mode", "eval": "fixed_mode", "forward": "split_module"}
+"""The methods that torch replaces on an instance by one that raises, each with the kind of that closure."""
+
 
 def refuse_mode_change(module: Any, mode: bool = True) -> None:
     raise NotImplementedError("An exported program cannot switch between train() and eval(). Export it again.")
+
+
+def refuse_direct_call(*_: object, **__: object) -> None:
+    raise RuntimeError("A pipeline's split module cannot be called itself. Call its Pipe, or its stages in turn.")
 
 
 def enter_module_inputs(module_types: set[type], *_: Any, **__: Any) -> None:
@@ -60,6 +67,8 @@ def describe_closure(value: Any) -> tuple[str, Any] | None:
     if _torch_name(value) == "_create_stateful_graph_module.<locals>.<lambda>":
         entering = "_enter_enable_graph_inputs_of_type_nn_module" in value.__code__.co_names
         return "enter_inputs" if entering else "exit_inputs", value.__closure__[0].cell_contents
+    if value is refuse_direct_call or _torch_name(value) == "Pipe.__init__.<locals>.throw":
+        return "split_module", None
     if _torch_name(value) == "weight_norm.<locals>._weight_norm_compat_hook":
         return "weight_norm_keys", value.__closure__[0].cell_contents
     if _torch_name(value) == "_add_module_to_qconfig_obs_ctr.<locals>.get_factory_kwargs_based_on_module_device":
@@ -75,4 +84,6 @@ def _torch_name(value: Any) -> str | None:
 def make_closure(kind: str, subject: Any) -> Any:
     if kind == "fixed_mode":
         return types.MethodType(refuse_mode_change, subject)
+    if kind == "split_module":
+        return refuse_direct_call
     return functools.partial(_STAND_INS[kind], subject)

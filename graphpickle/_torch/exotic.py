@@ -100,6 +100,18 @@ def make_nested(buffer: torch.Tensor, *geometry: list[Any]) -> torch.Tensor:
     ).detach()
 
 
+JAGGED_ATTRIBUTES = ("_values", "_offsets", "_lengths", "_ragged_idx", "_metadata_cache", "_size", "_strides")
+
+
+def ragged_size(tensor: Any) -> tuple[torch.Tensor, torch.SymInt]:
+    """The offsets or lengths that a jagged tensor's ragged size stands for, and that size."""
+    return tensor._offsets if tensor._lengths is None else tensor._lengths, tensor.shape[tensor._ragged_idx]
+
+
+def set_ragged_size(fake: Any, size: torch.SymInt) -> None:
+    fake.nested_int_memo = size
+
+
 def jagged_parts(tensor: Any) -> tuple[Any, ...]:
     return tensor._values, tensor._offsets, tensor._lengths, tensor._ragged_idx, dict(tensor._metadata_cache)
 

@@ -24,6 +24,11 @@ _NOT_COPIED = frozenset(_BLANK) | TRANSIENT_ATTRIBUTES
 GENERATED = ("forward", "_code", "_lineno_map", "_prologue_start", "__reduce__", "__reduce_package__")
 
 
+COMPILED_MODULE = "torch._dynamo.eval_frame.OptimizedModule"
+# A path into an object of one of these modules leads to torch's own machinery, and to no state of a model.
+INTERNAL_MODULES = ("sympy", "torch.utils._sympy", "torch.fx.experimental.symbolic_shapes", "torch.export.exported")
+
+
 def blank_state() -> dict[str, Any]:
     """The __dict__ of a module that holds nothing."""
     state = _BLANK.copy()

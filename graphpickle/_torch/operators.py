@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
 
+BINDINGS_MODULE = "torch._C"
 OPERATOR_TYPES = (OpOverload, OpOverloadPacket, HigherOrderOperator)
 
 # torch registers some of its own operators only when one of these modules is imported.
@@ -17,6 +18,7 @@ _REGISTERING_MODULES = {
         "torch._higher_order_ops.effects",
         "torch._higher_order_ops.register_hook",
         "torch._higher_order_ops.triton_kernel_wrap",
+        "torch._higher_order_ops.flex_gemm",
         "torch._prims.rng_prims",
         "torch._export.wrappers",
         "torch._dynamo._trace_wrapped_higher_order_op",
@@ -24,7 +26,7 @@ _REGISTERING_MODULES = {
     ),
     "prims": ("torch._prims", "torch._inductor.inductor_prims"),
     "rngprims": ("torch._prims.rng_prims",),
-    "inductor": ("torch._inductor.inductor_prims",),
+    "inductor": ("torch._inductor.inductor_prims", "torch._inductor.kernel.symmetric_mm"),
     "export": ("torch.export.custom_ops",),
     "quantized_decomposed": ("torch.ao.quantization.fx._decomposed",),
     "streams": ("torch._dynamo.variables.streams",),
@@ -32,7 +34,19 @@ _REGISTERING_MODULES = {
     "c10d_functional": ("torch.distributed._functional_collectives",),
     "_c10d_functional": ("torch.distributed._functional_collectives",),
     "_c10d_functional_autograd": ("torch.distributed._functional_collectives",),
-    "_dtensor": ("torch.distributed.tensor",),
+    # These take meshes or groups, which torch.distributed.tensor registers as types of arguments.
+    "_dtensor": ("torch.distributed.tensor", "torch.distributed._ops.device_mesh"),
+    "device_mesh": ("torch.distributed.tensor", "torch.distributed._ops.device_mesh"),
+    "cplib": ("torch.distributed.tensor.experimental._context_parallel._cp_custom_ops",),
+    "symm_mem": ("torch.distributed._symmetric_memory",),
+    "pippy": ("torch.distributed.pipelining",),
+    "bucketing": ("torch._inductor.fx_passes.bucketing",),
+    "coor": ("torch.fx.experimental.proxy_tensor",),
+    "ao": ("torch._functorch._activation_offloading.offload_ops",),
+    "flex_gemm": ("torch._higher_order_ops.flex_gemm",),
+    "mempool": ("torch._dynamo.variables.memory",),
+    "semi_structured": ("torch.sparse.semi_structured",),
+    "torch_nn": ("torch.nn.modules.linear_cross_entropy",),
     "fsdp": ("torch.distributed.fsdp",),
     "torch_attn": ("torch.nn.attention.varlen",),
 }

@@ -11,6 +11,15 @@ def source_parts(source: Any) -> tuple[str, str, Any, list[Any]]:
     return source.pass_name, "+".join([action.name for action in source.action]), source.node_info, source.from_node
 
 
+def first_graph_id(sources: object) -> int | None:
+    """The id of the earliest graph in a node's history."""
+    source = None
+    while type(sources) is list and sources and type(sources[-1]) is NodeSource:
+        source = sources[-1]
+        sources = source.from_node
+    return None if source is None or source.node_info is None else source.graph_id
+
+
 def without_address(target: str) -> str:
     """A source describes its node's target by str(), which for a function holds its address."""
     return re.sub(r" at 0x[0-9a-f]+", "", target) if " at 0x" in target else target

@@ -19,6 +19,7 @@ OWN_ATTRIBUTES = frozenset(
     | {f"_{memo}_memo{suffix}" for memo in _MEMOS for suffix in ("", "_vc", "_epoch")}
 )
 
+PARAMETER_MARK = "_is_param"
 CUSTOM_REPR = "_custom_fx_repr_fn"  # FX calls an attribute of this name when it prints a graph
 
 # Marks for a later torch.compile, such as those of mark_dynamic. Rebuilding them would import Dynamo.
@@ -29,7 +30,8 @@ _ADDRESS_SPACE = memoryview((ctypes.c_char * sys.maxsize).from_address(0)).cast(
 
 
 def is_torchs_attribute(name: str) -> bool:
-    return name in OWN_ATTRIBUTES or name.startswith(_DYNAMO_PREFIXES)
+    is_size_cache = name.startswith("_") and name.endswith(("_capsule", "_capsule_len"))
+    return name in OWN_ATTRIBUTES or is_size_cache or name.startswith(_DYNAMO_PREFIXES)
 
 
 def dispatch_signature(tensor: torch.Tensor) -> int:
@@ -119,7 +121,11 @@ def unwrapped(tensor: Any) -> torch.Tensor:
     """What a tensor of functionalization, or of a finished grad transform, stands for."""
     if _functorch.is_gradtrackingtensor(tensor):
         return _functorch.get_unwrapped(tensor)
-    return torch._from_functional_tensor(getattr(tensor, "elem", tensor))
+    torch._sync(tensor)  # applies what was written through its views
+    return torch._from_functional_tensor(tensor)
+
+
+make_functional = torch._to_functional_tensor
 
 
 def batched_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, int, int]:

@@ -1,16 +1,26 @@
-"""What torch leaves on graphs for the length of one compilation. It is dropped without a warning."""
+"""Which of torch's metadata is state, and which belongs to one compilation and is dropped without a warning.
+
+A key in neither group is kept where it can be, and otherwise left out with a warning. docs/fidelity.md gives the
+readers of each name that is dropped, and tests/compilers/test_state.py compiles graphs that have lost them.
+"""
+
+PREPARED_KEY = "_observed_graph_module_attrs"  # quantization's records, from prepare until convert
+# torch calls or follows what these hold: a checkpoint policy, a region's own compilers, local_map's placements.
+STATE_KEYS = frozenset({PREPARED_KEY, "_checkpoint_context_fn", "nested_region_config", "local_map_kwargs"})
+QUANTIZER_KEYS = frozenset({"quantization_annotation", "target_dtype_info"})  # state on a prepared model's nodes
+# Inductor gives a custom operator its inputs with these strides. Unlike meta["val"], they are never computed again.
+REQUIRED_KEYS = frozenset({"eager_input_vals"})
 
 TRANSIENT_NODE_META = frozenset(
     {
         "grapharg",  # Dynamo's link from an input to the live Python frame
         "proxy",  # the tracer that was recording the node
-        "eager_input_vals",  # a cache that Inductor refills
-        "arg_kwarg_vals",
-        "target_dtype_info",  # FX quantization's notes between prepare and convert
     }
 )
 
 TRANSIENT_NODE_ATTRIBUTES = frozenset({"_dynamo_source", "_fx_partition"})
+
+TRANSIENT_GRAPH_ATTRIBUTES = frozenset({"_dynamo_mutated_input_indices"})
 
 TRANSIENT_MODULE_META = frozenset(
     {

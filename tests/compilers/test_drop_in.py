@@ -171,7 +171,7 @@ def test_debug_dumps_honours_max_depth_and_verbose(capsys):
     assert gp.GraphPickler.debug_dumps(nested, max_depth=1, verbose=False) == "root['a.b'][1] (depth_limit)"
     assert gp.GraphPickler.debug_dumps([[[1]]], max_depth=0, verbose=False) is None
     assert capsys.readouterr().out == ""
-    gp.GraphPickler.debug_dumps(nested, max_iter_items=5)
+    gp.GraphPickler.debug_dumps(nested, max_iter_items=5, verbose=True)
     assert "root['a.b'][1].handle[0]" in (printed := capsys.readouterr().out) and "register_type" in printed
 
 
@@ -221,9 +221,9 @@ def test_torchs_options_and_instances_keep_their_meaning():
 
 
 def test_a_patch_of_torchs_hook_is_honoured():
-    with gp.replace_torch_pickler(trusted=[Handle]):
-        with mock.patch.object(_graph_pickler.GraphPickler, "reducer_override", reduce_handles):
-            assert torch_round_trip(Handle(1))[1].note == "kept"
+    patch = mock.patch.object(_graph_pickler.GraphPickler, "reducer_override", reduce_handles)
+    with gp.replace_torch_pickler(trusted=[Handle]), patch:
+        assert torch_round_trip(Handle(1))[1].note == "kept"
 
 
 class Alarm:
@@ -233,9 +233,8 @@ class Alarm:
 
 def test_one_of_torchs_payloads_is_refused_by_name():
     old = _graph_pickler.GraphPickler.dumps([holding(), Alarm()])
-    with gp.replace_torch_pickler(native=True):
-        with pytest.raises(gp.ForeignPayloadError, match="torch's GraphPickler"):
-            _graph_pickler.GraphPickler.loads(old, new_mode())
+    with gp.replace_torch_pickler(native=True), pytest.raises(gp.ForeignPayloadError, match="torch's own GraphPickler"):
+        _graph_pickler.GraphPickler.loads(old, new_mode())
 
 
 def test_bad_arguments_change_nothing():

@@ -52,8 +52,8 @@ def test_it_runs_and_saves_again(payload):
 def test_without_the_argument_nothing_is_unpacked(payload, arguments):
     with (
         mock.patch.object(pickle, "loads", side_effect=AssertionError),
-        mock.patch.object(compression, "decompress_frame", wraps=compression.decompress_frame) as unpack,
-        pytest.raises(gp.UntrustedError, match="compiled code.*native=True"),
+        mock.patch.object(compression, "decompress", wraps=compression.decompress) as unpack,
+        pytest.raises(gp.UntrustedError, match=r"compiled code.*native=True"),
     ):
         gp.loads(payload, **arguments)
     assert unpack.call_count == 1 + arguments.get("meta", True)
@@ -65,7 +65,7 @@ def test_it_can_be_inspected_without_running_it(payload):
 
 
 def test_a_reader_that_lacks_the_feature_asks_for_an_upgrade(payload, monkeypatch):
-    monkeypatch.setattr(container, "KNOWN_FEATURES", frozenset())
+    monkeypatch.setattr(container, "FEATURES", {})
     with pytest.raises(gp.FormatVersionError, match="native"):
         gp.loads(payload, native=True)
 

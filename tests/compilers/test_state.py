@@ -45,9 +45,9 @@ def test_a_custom_operator_gets_the_strides_that_it_had():
         return first_in_memory((x.t() * 2).contiguous())
 
     x = torch.arange(12.0).view(3, 4)
-    with Compiler(("aot", "post_grad"), builds_kernels=True).active() as compiler:
-        with torch._inductor.config.patch(pattern_matcher=False):
-            assert torch.equal(torch.compile(function, backend=compiler)(x), function(x))
+    compiler = Compiler(("aot", "post_grad"), builds_kernels=True)
+    with compiler.active(), torch._inductor.config.patch(pattern_matcher=False):
+        assert torch.equal(torch.compile(function, backend=compiler)(x), function(x))
 
 
 def keep_matmuls():
@@ -78,7 +78,6 @@ def test_a_checkpoint_policy_needs_trust_and_saves_the_same_activations(context_
         assert gp.untrusted_names(payload) == [f"{__name__}.keep_matmuls"]
         with pytest.raises(gp.UntrustedError, match="keep_matmuls"):
             gp.loads(payload)
-        gp.loads(payload, meta=False)
         for graph in (gm, gp.loads(payload, trusted=[keep_matmuls])):
             aot_autograd(fw_compiler=record, partition_fn=min_cut_rematerialization_partition)(graph, inputs)
 

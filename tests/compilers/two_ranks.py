@@ -1,4 +1,4 @@
-"""One of two gloo ranks, which train a tensor-parallel model with each other's graphs: Dynamo's, forward and backward."""
+"""One of two gloo ranks, which train a tensor-parallel model with each other's Dynamo, forward and backward graphs."""
 
 import datetime
 import sys

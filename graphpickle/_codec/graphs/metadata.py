@@ -1,6 +1,10 @@
-"""node.meta and gm.meta, one column to a key. An entry that cannot be kept is left out, never refused."""
+"""node.meta and gm.meta, one column to a key. An entry that cannot be kept is left out, with a warning.
+
+What must not be lost is saved with the structure instead: see state.py.
+"""
 
 import collections
+import functools
 import itertools
 import os
 from collections.abc import Callable
@@ -10,30 +14,43 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.fx.traceback import NodeSource
 
+from graphpickle._codec import origins
 from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.modules import ModuleWriter
 from graphpickle._codec.graphs.nodes import GraphReader, GraphWriter
+from graphpickle._codec.graphs.state import MetaEntry, StateWriter
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._codec.torch_private import fake_modes
 from graphpickle._codec.values.references import KeptByName
-from graphpickle._format.schema import LITERAL_TAGS, STACK_KEYS, Operand, Row
+from graphpickle._format.schema import LITERAL_TAGS, STACK_KEYS, STATEMENTS, Operand, Row
 from graphpickle._format.tables import ModuleMetadata, NodeMetadata, Tables
 from graphpickle._torch import codegen, provenance
-from graphpickle._torch.transient import TRANSIENT_MODULE_META, TRANSIENT_NODE_META
-from graphpickle.errors import DeviceError, LimitError, UnsupportedValueError, UntrustedError
+from graphpickle._torch.transient import (
+    TRANSIENT_GRAPH_ATTRIBUTES,
+    TRANSIENT_MODULE_META,
+    TRANSIENT_NODE_ATTRIBUTES,
+    TRANSIENT_NODE_META,
+)
+from graphpickle.errors import DeviceError, LimitError, ProcessGroupError, UnsupportedValueError, UntrustedError
 
 codecs = Codecs()
 
 _PROVENANCE_KEYS = STACK_KEYS | {"original_aten", "torch_fn"}
 _STACK_TAGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", list: "list"}
-_CALLED_KEYS = ("_checkpoint_context_fn",)  # torch calls these, so a name cannot stand in for the function
+# The first release kept this here. torch calls it, so a name cannot stand in for the function.
+_CALLED_KEYS = ("_checkpoint_context_fn",)
 _UNAVAILABLE = object()
 
-LeftOut = dict[tuple[int, Any], str]
-"""By id() of a meta dict and key: why the entry cannot be kept."""
+LeftOut = dict[MetaEntry, str]
+"""Why each entry cannot be kept."""
+
+
+@functools.cache
+def _own_graph_attributes() -> frozenset[str]:
+    return frozenset(vars(fx.Graph()))
 
 
 class MetadataWriter:
@@ -47,19 +64,46 @@ class MetadataWriter:
         self._module_numbers: dict[str, int] = {}
         self._graph_numbers: dict[int, int] = {}
         self._left_out: LeftOut = {}
-        self.node_attributes: set[str] = set()  # set on nodes themselves, where not even deepcopy keeps them
+        self._skipped: set[MetaEntry] = set()
+        # Set on nodes and graphs themselves, where not even deepcopy keeps them.
+        self._node_attributes: set[str] = set()
+        self._graph_attributes: set[str] = set()
+
+    def stray_attributes(self) -> dict[str, str]:
+        """By name: why each is left out."""
+        on_nodes = sorted(self._node_attributes - TRANSIENT_NODE_ATTRIBUTES)
+        on_graphs = sorted(self._graph_attributes - TRANSIENT_GRAPH_ATTRIBUTES - _own_graph_attributes())
+        return {
+            **dict.fromkeys(on_nodes, "it is an attribute of a node. Put it in node.meta."),
+            **dict.fromkeys(on_graphs, "it is an attribute of a graph. Put it in gm.meta."),
+        }
+
+    def graph_ids(self) -> list[int]:
+        return list(self._graph_numbers)
 
     def write(self, left_out: LeftOut) -> None:
         """Skips the entries in `left_out`, and adds to it those that fail. After a failure the tables are unusable."""
         encoder, self._left_out = self._encoder, left_out
+        self._skipped = left_out.keys() | encoder.part(StateWriter).written
         encoder.in_metadata = True
+        self._number_first_graphs()
         for graph, nodes in encoder.part(GraphWriter).graphs:
+            self._graph_attributes.update(vars(graph))
             encoder.part(SymbolWriter).graph = graph
             encoder.tables.node_metadata.append(self._nodes(nodes))
         self._write_modules()
 
+    def _number_first_graphs(self) -> None:
+        """Tools match two programs' nodes by the graph that they first came from, so it gets one number in both."""
+        for _, nodes in self._encoder.part(GraphWriter).graphs:
+            calls = (node for node in nodes if "from_node" in node.meta and node.op == "call_function")
+            if (call := next(calls, None)) is not None and self._is_wanted("from_node"):
+                graph_id = provenance.first_graph_id(call.meta["from_node"])
+                if graph_id is not None:
+                    self._graph_numbers.setdefault(graph_id, len(self._graph_numbers))
+
     def _write_modules(self) -> None:
-        encoder, left_out = self._encoder, self._left_out
+        encoder, left_out = self._encoder, self._skipped
         for shell, module in encoder.part(ModuleWriter).graph_modules:
             encoder.part(SymbolWriter).graph = module.graph
             meta = getattr(module, "meta", {})
@@ -71,14 +115,14 @@ class MetadataWriter:
 
     def _metas(self, nodes: list[fx.Node]) -> list[dict[Any, Any]]:
         for attributes in filter(None, map(vars, nodes)):
-            self.node_attributes.update(attributes)
+            self._node_attributes.update(attributes)
         return [node.meta for node in nodes]
 
     def _nodes(self, nodes: list[fx.Node]) -> NodeMetadata:
         metas = self._metas(nodes)
         key_sets = list(map(tuple, metas))
-        if self._left_out:
-            key_sets = [tuple(key for key in meta if (id(meta), key) not in self._left_out) for meta in metas]
+        if self._skipped:
+            key_sets = [tuple(key for key in meta if (id(meta), key) not in self._skipped) for meta in metas]
         distinct = dict.fromkeys(key_sets)
         wanted = {key for key in dict.fromkeys(itertools.chain(*distinct)) if self._is_wanted(key)}
         kept = {keys: tuple(key for key in keys if key in wanted) for keys in distinct}
@@ -88,8 +132,8 @@ class MetadataWriter:
         columns = {}
         for key in dict.fromkeys(itertools.chain(*numbers)):
             holders = [meta for meta in metas if key in meta]
-            if self._left_out:
-                holders = [meta for meta in holders if (id(meta), key) not in self._left_out]
+            if self._skipped:
+                holders = [meta for meta in holders if (id(meta), key) not in self._skipped]
             columns[key] = self._column(key, holders)
         chosen = {keys: numbers[kept[keys]] for keys in distinct}
         return NodeMetadata(list(numbers), list(map(chosen.__getitem__, key_sets)), columns)
@@ -193,9 +237,10 @@ codecs.encodes(TensorMetadata)(lambda encoder, described: encoder.part(MetadataW
 
 @codecs.decodes("node_source")
 def _decode_node_source(
-    _: Decoder, pass_name: str, actions: str, name: Any, target: Any, graph: Any, *earlier: Any
+    decoder: Decoder, pass_name: str, actions: str, name: Any, target: Any, graph: Any, *earlier: Any
 ) -> Any:
-    node = None if name is None else (name, target, graph)
+    ids = origins.graph_ids(decoder.container.checksum)
+    node = None if name is None else (name, target, ids[graph] if graph in range(len(ids)) else graph)
     with refusal_of("the source of a node", KeyError):  # an unknown action
         return provenance.make_source(pass_name, actions, node, list(earlier))
 
@@ -302,7 +347,11 @@ def _decode_tolerantly(decoder: Decoder) -> dict[Any, str]:
             raise
         except Exception as error:
             failures[decoder.position] = (
-                error.phrase if isinstance(error, UntrustedError) else f"{type(error).__name__}: {str(error)[:200]!r}."
+                error.phrase
+                if isinstance(error, UntrustedError | ProcessGroupError)
+                else f"{type(error).__name__}: {str(error)[:200]!r}."
             )
             start = decoder.position + 1
+        if start - 1 in failures and values[start - 1][0] in STATEMENTS:  # then its subject is not whole
+            failures.setdefault(values[start - 1][1], failures[start - 1])
     return failures

@@ -7,7 +7,6 @@ from torch import fx, nn
 
 from graphpickle._torch import modules
 
-_INTERNAL_MODULES = ("sympy", "torch.utils._sympy", "torch.fx.experimental.symbolic_shapes", "torch.export.exported")
 _MISSING = object()
 
 
@@ -40,7 +39,7 @@ def _opens_internals(value: object, seen: set[int]) -> bool:
         parts = (*value, *value.values()) if isinstance(value, dict) else value
         return any(_opens_internals(part, seen) for part in parts)
     return (
-        type(value).__module__.startswith(_INTERNAL_MODULES)
+        type(value).__module__.startswith(modules.INTERNAL_MODULES)
         or isinstance(value, nn.ParameterDict | fx.Graph | fx.Node)
         or type(value).__name__ in ("GetAttrKey", "FakeTensorMode")
     )

@@ -11,6 +11,7 @@ from graphpickle._codec.decoder import Decoder, expect
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.hooks import encode_hooks
 from graphpickle._codec.graphs.module_paths import path_problem
+from graphpickle._codec.graphs.state import StateWriter
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._codec.values.containers import as_pairs
@@ -43,7 +44,7 @@ class ModuleWriter:
         return members
 
 
-@codecs.encodes_instances(torch.jit.ScriptModule, "torch._dynamo.eval_frame.OptimizedModule")
+@codecs.encodes_instances(torch.jit.ScriptModule, modules.COMPILED_MODULE)
 def _refuse_compiled(_: Encoder, module: nn.Module) -> Operand:
     raise UnsupportedValueError(
         f"a {type(module).__name__} holds compiled code", remedy="Save the module that it was made from."
@@ -83,6 +84,7 @@ def _encode_graph_module(encoder: Encoder, module: fx.GraphModule, cls: type) ->
     try:
         derived = (*DERIVED_MODULE_ATTRIBUTES, *codegen.tree_specs(module.graph))
         encoder.add(("module_state", shell, graph, *_encode_state(encoder, module, cls, derived)))
+        encoder.part(StateWriter).write_module(shell, module)
     finally:
         writer.owner, symbols.graph = outer, module.graph if outer is None else outer.graph
     return shell
@@ -149,8 +151,8 @@ def _members(encoder: Encoder, members: dict[str, Any]) -> list[Operand]:
 
 def _reserved_name(cls: type, state: dict[str, Any]) -> str | None:
     for name in modules.reserved_names(cls).intersection(state):
-        closure = closures.describe_closure(state[name]) if name in ("train", "eval") else None
-        if closure is None or closure[0] != "fixed_mode":
+        closure = closures.describe_closure(state[name]) if name in closures.METHOD_STUBS else None
+        if closure is None or closure[0] != closures.METHOD_STUBS[name]:
             return name
     # Python and torch look some of these up on the instance, as they do __deepcopy__.
     return next(

@@ -10,12 +10,15 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from graphpickle._codec.decoder import Decoder, expect
 from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.graphs.state import StateWriter, set_state
 from graphpickle._codec.registry import Codecs
-from graphpickle._codec.torch_private import nodes, triton_kernels
+from graphpickle._codec.torch_private import groups, nodes, triton_kernels
 from graphpickle._codec.torch_private.nodes import Recipe, Slot
 from graphpickle._codec.values.constants import float_bits
-from graphpickle._codec.values.references import Absent, encode_by_name
-from graphpickle._format.schema import Codegen, Operand, Row
+from graphpickle._codec.values.distributed import with_group_described
+from graphpickle._codec.values.opaque import as_argument
+from graphpickle._codec.values.references import Absent, encode_target
+from graphpickle._format.schema import Codegen, MetaState, Operand, Row
 from graphpickle._format.tables import Call, Graph
 from graphpickle._format.validate.graphs import GraphValidator
 from graphpickle._rewrites.calls import has_rule, public_form
@@ -35,6 +38,8 @@ class GraphWriter:
         self._calls: dict[tuple[Any, ...], int] = {}
         self._validator = GraphValidator(encoder.tables)
         self._slots: dict[fx.Node, int] | None = None  # the inputs of the node whose arguments are being written
+        self._printed: dict[int, object] = {}  # by id(): what stands for the arguments that print themselves
+        self._has_groups = groups.is_initialized()
         self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
         self.positions: dict[fx.Graph, tuple[int, dict[fx.Node, int]]] = {}
         self.nodes_met_early: list[fx.Node] = []  # before their graph, which may yet turn up
@@ -124,9 +129,12 @@ class GraphWriter:
 
     def _rare_key(self, value: Any) -> Any:
         try:
-            return None if type(value) is fx.Node else self._with_slots({}, lambda: self._encoder.value(value))
+            operand = None if type(value) is fx.Node else self._with_slots({}, lambda: self._encoder.value(value))
         except UnsupportedValueError:
             return object()  # _add_call meets it again, and knows its path
+        if (argument := as_argument(self._encoder, value, operand)) is not value:
+            self._printed[id(value)] = argument
+        return operand
 
     def _with_slots(self, slots: dict[fx.Node, int], encode: Callable[[], Any]) -> Any:
         outer = self._slots, self._encoder.recent
@@ -137,15 +145,19 @@ class GraphWriter:
             self._slots, self._encoder.recent = outer
 
     def _add_call(self, node: fx.Node, inputs: dict[fx.Node, int], wrapped: bool) -> int:
-        encoder, kwargs = self._encoder, dict(node.kwargs)
+        encoder, given, kwargs = self._encoder, node.args, dict(node.kwargs)
+        if self._printed:
+            given, kwargs = fx.node.map_aggregate((given, kwargs), lambda value: self._printed.get(id(value), value))
         target: Any = node.target
         stars = 0
         form: Any = None
         if node.op == "call_function":
             if triton_kernels.launches_kernel(target):
                 kwargs = triton_kernels.with_table_entries(kwargs)
+            if self._has_groups:
+                given, kwargs = with_group_described(target, given, kwargs)
             try:
-                target = encode_by_name(encoder, target)
+                target = encode_target(encoder, target)
             except UnsupportedValueError as error:
                 raise error.inside(".target") from None
             if has_rule(node.target) and len(inputs) == len(node.all_input_nodes):
@@ -155,7 +167,7 @@ class GraphWriter:
         elif node.op == "placeholder":
             bare = target.lstrip("*")
             stars, target = len(target) - len(bare), None if target == node.name else bare
-        args = self._with_slots(inputs, lambda: encoder.at(".args", node.args))
+        args = self._with_slots(inputs, lambda: encoder.at(".args", given))
         keywords = self._with_slots(inputs, lambda: encoder.at(".kwargs", immutable_dict(kwargs)))
         annotation = encoder.at(".type", node.type)
         encoder.keep_alive += (node.target, node.type)
@@ -190,7 +202,17 @@ class GraphWriter:
         return None
 
 
-codecs.encodes(fx.Graph)(lambda encoder, graph: encoder.shared(graph, lambda: encoder.part(GraphWriter).graph(graph)))
+@codecs.encodes(fx.Graph)
+def _encode_graph(encoder: Encoder, graph: fx.Graph) -> Operand:
+    writer = encoder.part(GraphWriter)
+    is_new = graph not in writer.positions
+    operand = encoder.shared(graph, lambda: writer.graph(graph))
+    if is_new:
+        index, _ = writer.positions[graph]
+        encoder.part(StateWriter).write_nodes(operand, *writer.graphs[index])
+    return operand
+
+
 codecs.encodes(fx.Node)(lambda encoder, node: encoder.part(GraphWriter).node(node))
 
 
@@ -235,6 +257,17 @@ class GraphReader:
         if call.wrapped and codegen.may_be_wrapped(node.target):
             node.meta["is_wrapped"] = True
         return _inline(node, self._decoder.value(call.public_form)) if isinstance(node.target, Absent) else node
+
+
+@codecs.decodes("meta_state")
+def _decode_meta_state(decoder: Decoder, owner: fx.Graph | fx.GraphModule, *entries: tuple[Any, ...]) -> None:
+    if isinstance(owner, fx.GraphModule):
+        set_state({None: owner}, entries)
+        return
+    (index,) = decoder.tables.items(MetaState(decoder.tables.values[decoder.position]).subject)
+    graph, members = decoder.part(GraphReader).graphs[index]
+    set_state(dict(enumerate(members)), entries)
+    codegen.guard_printed_metadata(graph)
 
 
 def _argument_recipe(args: tuple[Any, ...], kwargs: dict[str, Any], arity: int) -> tuple[Any, Any, Any]:

@@ -50,6 +50,10 @@ class ExpressionTable:
             self._writers[id(env)] = _EnvWriter(self, env)
         return self._writers[id(env)].index(expression)
 
+    def symbols_by_env(self) -> list[tuple[Any, dict[str, sympy.Symbol]]]:
+        writers = [writer for writer in self._writers.values() if writer.names]
+        return [(writer.env, {name: symbol for symbol, name in writer.names.items()}) for writer in writers]
+
     def intern(self, entry: Row) -> int:
         index = self._indices.setdefault(repr(entry), len(self._tables.expressions))
         if index == len(self._tables.expressions):
@@ -78,7 +82,7 @@ class _EnvWriter:
     def __init__(self, table: ExpressionTable, env: Any) -> None:
         self._table, self.env = table, env
         self._indices: dict[tuple[type, Any], int] = {}
-        self._symbols: set[sympy.Symbol] = set()
+        self.names: dict[sympy.Symbol, str] = {}  # that each symbol is saved under
         self._relations: list[shapes.Fact] = [] if env is None else list(shapes.relations(env))
         self._mentioning: dict[sympy.Symbol, list[int]] = {}  # by symbol: its relations, while they are unwritten
         for position, fact in enumerate(self._relations):
@@ -120,21 +124,17 @@ class _EnvWriter:
             )
         name, names = symbol.name, self._table.names
         if self.env is not None:
-            if shapes.is_nested_size(self.env, symbol):
-                raise UnsupportedValueError(
-                    "the ragged size of a fake tensor belongs to one trace", remedy="Save a real one."
-                )
             # All symbols load into one ShapeEnv, so those of two must differ in name.
             name = shapes.free_name(name, names) if name in names else name
             names.add(name)
-            self._symbols.add(symbol)
+            self.names[symbol] = name
             self._table.undescribed.append((self, symbol))
         return "symbol", name, tuple(sorted(assumptions.items()))
 
     def new_relations(self) -> list[shapes.Fact]:
         """Those not yet written that concern a symbol met so far, or a symbol that a relation ties to one."""
         written: set[int] = set()
-        waiting = [symbol for symbol in self._mentioning if symbol in self._symbols]
+        waiting = [symbol for symbol in self._mentioning if symbol in self.names]
         while waiting:
             for position in self._mentioning.pop(waiting.pop(), ()):
                 if position not in written:
@@ -147,19 +147,46 @@ def _symbols_in(fact: shapes.Fact) -> set[sympy.Symbol]:
     return set().union(*(part.free_symbols for part in fact[2:]))
 
 
-def read_expressions(tables: Tables, env: Any) -> list[Any]:
-    """The expressions, after adding their symbols and facts to `env` under names that it does not use yet."""
+def read_expressions(tables: Tables, env: Any, own: dict[str, sympy.Symbol]) -> list[Any]:
+    """The expressions, in `env`. `own` are the symbols that it has already; the others are added under free names."""
     in_use = shapes.names_in_use(env)
     taken = in_use | {entry[1] for entry in tables.expressions if entry[0] == "symbol"}
     built: list[Any] = []
+    added: list[sympy.Symbol] = []
     for entry in tables.expressions:
-        if entry[0] == "symbol" and entry[1] in in_use:
-            entry = ("symbol", shapes.free_name(entry[1], taken), entry[2])
-            taken.add(entry[1])
-        built.append(_build(entry, built))
-    symbols = [expression for entry, expression in zip(tables.expressions, built, strict=True) if entry[0] == "symbol"]
-    shapes.add_facts(env, symbols, ((*fact[:2], *map(built.__getitem__, fact[2:])) for fact in tables.facts))
+        if entry[0] != "symbol":
+            built.append(_build(entry, built))
+        elif entry[1] in own:
+            built.append(own[entry[1]])
+        else:
+            name = shapes.free_name(entry[1], taken) if entry[1] in in_use else entry[1]
+            taken.add(name)
+            added.append(_build(("symbol", name, entry[2]), built))
+            built.append(added[-1])
+    facts = [(*fact[:2], *map(built.__getitem__, fact[2:])) for fact in tables.facts]
+    if known := set(own.values()):  # the ShapeEnv knows as much of its own symbols, and may have learned more since
+        facts = [fact for fact in facts if not fact[2].free_symbols <= known]
+    if added or facts:
+        shapes.add_facts(env, added, facts)
     return built
+
+
+def matching_symbols(tables: Tables, env: Any) -> dict[str, sympy.Symbol]:
+    """By name: the symbols of `env` that have the name, the sources and the hint of one in the payload."""
+    sources: dict[int, set[str]] = collections.defaultdict(set)
+    hints: dict[int, sympy.Basic] = {}
+    for kind, note, subject, *rest in tables.facts:
+        if kind == "source":
+            sources[subject].add(note)
+        elif kind == "hint" and tables.expressions[rest[0]][0] in ("integer", "rational", "float"):
+            hints[subject] = _build(tables.expressions[rest[0]], [])
+    matches = {}
+    for index, (tag, *fields) in enumerate(tables.expressions):
+        if tag == "symbol":
+            symbol = shapes.symbol_like(env, fields[0], sources[index] - {fields[0]}, hints.get(index))
+            if symbol is not None:
+                matches[fields[0]] = symbol
+    return matches
 
 
 def _build(entry: Row, built: list[Any]) -> Any:

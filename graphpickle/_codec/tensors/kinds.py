@@ -4,17 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs
+from graphpickle._codec.tensors import wrappers
 from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.storages import allocate
 from graphpickle._codec.tensors.tensor_loader import View
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
-from graphpickle._codec.torch_private import script_objects
+from graphpickle._codec.torch_private import dtensors
 from graphpickle._codec.values.containers import encode_attributes
-from graphpickle._codec.values.references import expect_class
+from graphpickle._codec.values.extensions import encode_reduced
+from graphpickle._codec.values.references import encode_set_attributes, expect_class
 from graphpickle._format.dtypes import QUANTIZED_DTYPES
 from graphpickle._format.schema import Operand, Row
 from graphpickle._format.tables import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
@@ -35,12 +38,13 @@ class TensorKinds(dict[tuple[type, int], tuple[str, bool, int]]):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.add = encoder.part(TensorWriter).add
+        self.ragged_sources: set[Operand] = set()  # the fake offsets or lengths whose ragged size has been written
         self.external_keys: dict[int, str] = {}  # by id(): the tensors that are left to state_dict=
 
     def learn(self, key: tuple[type, int], tensor: torch.Tensor) -> tuple[str, bool, int]:
         flags = CONJUGATE * tensor.is_conj() | NEGATIVE * tensor.is_neg()
         self[key] = (
-            tensors.classify(tensor),
+            "dtensor" if dtensors.dotted_name(key[0]) == dtensors.DTENSOR else tensors.classify(tensor),
             tensors.is_fake(tensor),
             flags | PARAMETER * (key[0] is torch.nn.Parameter),
         )
@@ -60,17 +64,17 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
         base = tensors.base_of(tensor) if fake else None
         # The parts of a sparse tensor are views of it, and it is described by them.
         base_operand = None if base is None or base.layout != torch.strided else encode_tensor(encoder, base)
-        if "_is_param" in attributes and tensors.is_parameter(tensor):
+        if tensors.PARAMETER_MARK in attributes and tensors.is_parameter(tensor):
             flags |= PARAMETER
         is_strided = type(base_operand) is int and base_operand < 0
         operand = encoder.operands[id(tensor)] = kinds.add(tensor, fake, flags, base_operand if is_strided else None)  # type: ignore[arg-type]
-    elif kind == "functional":
-        return encoder.value(tensors.unwrapped(tensor))
     elif id(tensor) in kinds.external_keys and kind != "uninitialized":
         parts = (kinds.external_keys[id(tensor)], tuple(tensor.shape), tensor.dtype, tensor.device, _flags(tensor))
         return encoder.shared(tensor, lambda: ("external", *encoder.items(parts)))
     elif kind in _PARTS:
         operand = encoder.shared(tensor, lambda: _describe(encoder, kind, tensor))
+    elif (reduced := encode_reduced(encoder, tensor)) is not None:
+        return reduced
     else:
         raise UnsupportedValueError(
             f"a {kind} tensor of type {type(tensor).__qualname__} cannot be taken apart",
@@ -78,10 +82,20 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
         )
     if not fake and any(hooks := tensors.gradient_hooks(tensor)):
         encoder.add(("tensor_hooks", operand, *encoder.items(hooks, lambda _: ".hooks")))
-    if kind not in ("wrapper", "jagged") and not attributes.keys() <= tensors.OWN_ATTRIBUTES:
-        kept = {name: value for name, value in attributes.items() if not tensors.is_torchs_attribute(name)}
-        encode_attributes(encoder, operand, tensor, kept)
+    if not attributes.keys() <= tensors.OWN_ATTRIBUTES:
+        _encode_attributes(encoder, operand, kind, tensor)
     return operand
+
+
+def _encode_attributes(encoder: Encoder, operand: int, kind: str, tensor: torch.Tensor) -> None:
+    given = exotic.JAGGED_ATTRIBUTES if kind == "jagged" else ()
+    kept = {
+        name: value for name, value in vars(tensor).items() if not (tensors.is_torchs_attribute(name) or name in given)
+    }
+    if kind == "wrapper":
+        encode_set_attributes(encoder, operand, tensor, wrappers.added_attributes(tensor, kept))
+    else:
+        encode_attributes(encoder, operand, tensor, kept)
 
 
 @codecs.decodes("tensor_hooks")
@@ -106,6 +120,10 @@ def with_grad_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
 
 
 def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Row:
+    if kind == "functional":
+        wrappers.check_functional(encoder, tensor)
+    elif kind == "jagged":
+        _encode_ragged_size(encoder, *exotic.ragged_size(tensor))
     try:
         parts = _PARTS[kind](tensor)
     except RuntimeError as error:
@@ -113,6 +131,21 @@ def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Row:
             f"torch cannot take this {kind} tensor apart ({error!s:.200})", remedy="Use a dense one."
         ) from error
     return (kind, *encoder.items(parts, lambda _: ""))
+
+
+def _encode_ragged_size(encoder: Encoder, source: torch.Tensor, size: torch.SymInt) -> None:
+    """A real jagged tensor's ragged size follows from its offsets. A fake one's is a symbol, which others may use."""
+    written = encoder.part(TensorKinds).ragged_sources
+    if tensors.is_fake(source) and (operand := encoder.value(source)) not in written:
+        written.add(operand)
+        encoder.add(("ragged_size", operand, encoder.value(size)))
+
+
+@codecs.decodes("ragged_size")
+def _decode_ragged_size(_: Decoder, source: torch.Tensor, size: object) -> None:
+    if not (tensors.is_fake(source) and type(size) is torch.SymInt and size.node.is_nested_int()):
+        raise InvalidPayloadError("a ragged size is malformed")
+    exotic.set_ragged_size(source, size)
 
 
 def _sizes(values: Any) -> Any:
@@ -156,9 +189,7 @@ def _decode_quantized(_: Decoder, flags: int, dtype: Any, shape: Any, stride: An
 
 
 def _wrapper_parts(tensor: Any) -> tuple[Any, ...]:
-    names, context = tensor.__tensor_flatten__()
-    inner = {name: getattr(tensor, name) for name in names}
-    return _flags(tensor), type(tensor), inner, context, tuple(tensor.shape), tensor.stride()
+    return _flags(tensor), type(tensor), *wrappers.flattened(tensor), tuple(tensor.shape), tensor.stride()
 
 
 def _users_class(kind: Any) -> Any:
@@ -170,12 +201,28 @@ def _users_class(kind: Any) -> Any:
 
 
 @codecs.decodes("wrapper")
-def _decode_wrapper(_: Decoder, flags: int, kind: Any, inner: Any, context: Any, shape: Any, stride: Any) -> Any:
+def _decode_wrapper(decoder: Decoder, flags: int, kind: Any, inner: Any, context: Any, shape: Any, stride: Any) -> Any:
+    decoder.trust.require_makeable(kind)
     if not hasattr(_users_class(kind), "__tensor_unflatten__"):
         raise InvalidPayloadError("the class of a wrapper tensor cannot put one together")
     made = kind.__tensor_unflatten__(dict(inner), context, torch.Size(_sizes(shape)), _sizes(stride))
     with refusal_of("a tensor's flags", RuntimeError):
         return with_grad_flags(made, flags)
+
+
+@codecs.decodes("dtensor")
+def _decode_dtensor(
+    _: Decoder, flags: int, local: torch.Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, *rest: Any
+) -> torch.Tensor:
+    made = wrappers.own_dtensor(local, mesh, placements, _sizes(shape), _sizes(stride), *rest)
+    with refusal_of("a tensor's flags", RuntimeError):
+        return with_grad_flags(made, flags)
+
+
+@codecs.decodes("functional")
+@_checked_by_torch
+def _decode_functional(_: Decoder, flags: int, inner: torch.Tensor) -> torch.Tensor:
+    return with_grad_flags(tensors.make_functional(inner), flags)
 
 
 def _cast_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -184,7 +231,8 @@ def _cast_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 @codecs.decodes("cast")
 @_checked_by_torch
-def _decode_cast(_: Decoder, flags: int, kind: Any, plain: torch.Tensor) -> torch.Tensor:
+def _decode_cast(decoder: Decoder, flags: int, kind: Any, plain: torch.Tensor) -> torch.Tensor:
+    decoder.trust.require_makeable(kind)
     if tensors.is_fake(plain):  # a fake tensor cannot be of another class
         return with_grad_flags(plain, flags | PARAMETER * issubclass(_users_class(kind), torch.nn.Parameter))
     return with_grad_flags(tensors.make_subclass(_users_class(kind), plain), flags)
@@ -207,7 +255,9 @@ def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, leng
     ragged_dimension, extremes = rest
     if not all(isinstance(extreme, torch.Tensor) for extreme in extremes.values()):
         raise InvalidPayloadError("the cached lengths of a jagged tensor are malformed")
-    if not (offsets.dim() == 1 and len(offsets) and 1 <= ragged_dimension <= values.dim()):
+    if not (
+        offsets.dim() == 1 and (tensors.is_fake(offsets) or len(offsets)) and 1 <= ragged_dimension <= values.dim()
+    ):
         raise InvalidPayloadError("the offsets of a jagged tensor are malformed")
     if values.device != offsets.device or (lengths is not None and lengths.shape != (len(offsets) - 1,)):
         raise InvalidPayloadError("the parts of a jagged tensor do not fit together")
@@ -253,6 +303,8 @@ _PARTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "jagged": lambda tensor: (_flags(tensor), *exotic.jagged_parts(tensor)),
     "mkldnn": lambda tensor: (_flags(tensor), tensor.detach().to_dense()),
     "batched": tensors.batched_parts,
+    "dtensor": lambda tensor: (_flags(tensor), *dtensors.dtensor_parts(tensor)),
+    "functional": lambda tensor: (_flags(tensor), tensors.unwrapped(tensor)),
     "tracked": lambda tensor: (_flags(tensor), tensors.unwrapped(tensor)),
     "uninitialized": lambda tensor: (
         isinstance(tensor, _UNINITIALIZED[1]),
@@ -261,20 +313,3 @@ _PARTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
         tensor.dtype,
     ),
 }
-
-
-@codecs.encodes_instances(torch.ScriptObject, script_objects.ScriptObjectWithoutData)
-def _encode_script_object(encoder: Encoder, value: Any) -> Operand:
-    try:
-        return encoder.shared(
-            value, lambda: ("script_object", *encoder.items(script_objects.script_object_parts(value)))
-        )
-    except ValueError as error:
-        raise UnsupportedValueError(f"{error}", remedy="Give the class def_pickle, or remove the object.") from None
-
-
-@codecs.decodes("script_object")
-def _decode_script_object(decoder: Decoder, class_name: str, state: Any) -> Any:
-    decoder.trust.require_class(class_name)
-    with refusal_of(f"the state of a {class_name}", *TORCH_REFUSALS):
-        return script_objects.make_script_object(class_name, state)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from graphpickle._codec import origins
 from graphpickle._codec.decoder import Decoder
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs
@@ -69,6 +70,9 @@ class SymbolWriter:
         if self._table is not None:
             self._table.write_facts()
 
+    def symbols_by_env(self) -> list[tuple[Any, origins.Symbols]]:
+        return [] if self._table is None else self._table.symbols_by_env()
+
     def _index(self, env: Any, expression: Any) -> int:
         if self._table is None:
             from graphpickle._codec.tensors.expressions import ExpressionTable
@@ -84,13 +88,16 @@ class SymbolReader:
         self.expressions: list[Any] = []
         self.numbers: list[Any] = []
         if decoder.tables.expressions:
-            from graphpickle._codec.tensors.expressions import read_expressions
+            from graphpickle._codec.tensors.expressions import matching_symbols, read_expressions
             from graphpickle._codec.torch_private import shapes
 
             world = decoder.part(FakeWorld)
             env = world.shape_env()
             world.undo_steps.append(shapes.snapshot(env))
-            self.expressions = read_expressions(decoder.tables, env)
+            own = origins.own_symbols(decoder.container.checksum, env)
+            if decoder.request.match_symbols:
+                own = matching_symbols(decoder.tables, env) | own
+            self.expressions = read_expressions(decoder.tables, env, own)
             self.numbers = [
                 shapes.make_number(env, kind, self.expressions[expression], hint)
                 for kind, expression, hint in decoder.tables.symbolic_numbers

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -31,6 +32,7 @@ _NUMBER_TYPES: dict[str, tuple[type, type]] = {
     "bool": (bool, torch.SymBool),
 }
 _COUNTERS = {"u": "unbacked_symint_counter", "zuf": "unbacked_symfloat_counter"}
+_ragged_ids = itertools.count(1 << 40)  # far above those that torch gives to the jagged tensors of a process
 _NUMBERED = re.compile(r"(\D+)(\d+)")
 
 
@@ -46,8 +48,18 @@ def value_range(lower: sympy.Basic, upper: sympy.Basic) -> Any:
 def make_number(env: ShapeEnv, kind: str, expression: sympy.Basic, hint: Any) -> Any:
     python_type, symbolic_type = _NUMBER_TYPES[kind]
     node = SymNode(expression, env, python_type, python_type())  # given no hint, it would slowly search for one
-    node._hint = hint
+    node._hint = _ragged_hint(env, expression) if hint is None and kind == "int" else hint
     return symbolic_type(node)
+
+
+def _ragged_hint(env: Any, expression: sympy.Basic) -> torch.SymInt | None:
+    factor, symbol = expression.as_coeff_Mul() if expression.is_Mul else (1, expression)
+    ragged = env.backed_var_to_val.get(symbol)
+    if not isinstance(ragged, SingletonInt):
+        return None
+    from torch.nested._internal.nested_int import NestedIntNode
+
+    return torch.SymInt(NestedIntNode(ragged._val, int(factor) * ragged._coeff))
 
 
 def symbol_assumptions(symbol: sympy.Symbol) -> dict[str, bool]:
@@ -73,15 +85,24 @@ class SavedSource(Source):
         return GuardSource.LOCAL
 
 
-def is_nested_size(env: Any, symbol: sympy.Symbol) -> bool:
-    return isinstance(env.backed_var_to_val.get(symbol), SingletonInt)
+def symbol_like(env: Any, name: str, sources: set[str], hint: sympy.Basic | None) -> sympy.Symbol | None:
+    """The ShapeEnv's symbol of that name, if it has the same sources and hint."""
+    symbol = next((symbol for symbol in (*env.var_to_range, *env.backed_var_to_val) if symbol.name == name), None)
+    own_hint = env.backed_var_to_val.get(symbol)
+    own_sources = {source.name for source in env.var_to_sources.get(symbol, ())} - {name}
+    if not (own_sources & sources or own_sources == sources):
+        return None
+    return symbol if isinstance(own_hint, SingletonInt) or own_hint == hint else None
 
 
 def symbol_facts(env: Any, symbol: sympy.Symbol) -> Iterator[Fact]:
     if symbol in env.var_to_range:
         yield "range", None, symbol, env.var_to_range[symbol].lower, env.var_to_range[symbol].upper
-    if symbol in env.backed_var_to_val:
-        yield "hint", None, symbol, env.backed_var_to_val[symbol]
+    hint = env.backed_var_to_val.get(symbol)
+    if isinstance(hint, SingletonInt):  # the ragged size of a jagged tensor, which has no value
+        yield "ragged", int(hint._coeff), symbol
+    elif hint is not None:
+        yield "hint", None, symbol, hint
     if symbol in env.var_to_hint_override:
         yield "hint_override", int(env.var_to_hint_override[symbol]), symbol
     if symbol in getattr(env, "size_like", ()):
@@ -124,6 +145,8 @@ def add_facts(env: Any, symbols: list[sympy.Symbol], facts: Iterable[Fact]) -> N
                     env.var_to_sources.setdefault(subject, [])
             case "hint":
                 env.backed_var_to_val[subject] = rest[0]
+            case "ragged":
+                env.backed_var_to_val[subject] = SingletonInt(next(_ragged_ids), coeff=note)
             case "hint_override":
                 env.var_to_hint_override[subject] = note
             case "size_like" | "unbacked_input":

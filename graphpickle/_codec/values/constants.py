@@ -6,17 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphpickle._codec.decoder import Decoder, refusal_of
+from graphpickle._codec.decoder import Decoder
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs
 from graphpickle._format.schema import Operand
 from graphpickle.errors import (
     Argument,
     DeviceError,
-    InvalidPayloadError,
     MissingNameError,
     Phrase,
-    UnsupportedValueError,
 )
 
 codecs = Codecs()
@@ -28,7 +26,6 @@ _TORCH_CONSTANTS = {
     "memory_format": torch.memory_format,
     "qscheme": torch.qscheme,
 }
-_NUMPY_KINDS = "biufc"
 
 
 @codecs.encodes(int, bool, float, bytes)
@@ -108,43 +105,3 @@ def _decode_generator(_: Decoder, device: torch.device, state: bytes) -> torch.G
         raise DeviceError(
             f"a saved random generator cannot be restored on {device}", remedy="Load it where it was saved."
         ) from error
-
-
-def _numpy_parts(value: Any) -> tuple[str, bytes]:
-    if value.dtype.kind not in _NUMPY_KINDS:
-        raise UnsupportedValueError(f"it holds NumPy values of dtype {value.dtype}", remedy="Use numbers or booleans.")
-    return value.dtype.str, value.tobytes()
-
-
-def _numpy_values(dtype: str, data: bytes) -> Any:
-    if not (type(dtype) is str and dtype[1:2] in _NUMPY_KINDS and dtype[2:].isdigit()):
-        raise InvalidPayloadError(f"{dtype!r} is no numeric NumPy dtype")
-    with refusal_of("NumPy data", TypeError, ValueError):
-        return np.frombuffer(data, dtype)
-
-
-codecs.encodes_instances(np.generic)(
-    lambda encoder, value: encoder.intern(("numpy_scalar", *encoder.items(_numpy_parts(value))))
-)
-
-
-@codecs.decodes("numpy_scalar")
-def _decode_numpy_scalar(_: Decoder, dtype: str, data: bytes) -> np.generic:
-    values = _numpy_values(dtype, data)
-    if len(values) != 1:
-        raise InvalidPayloadError("a NumPy scalar has not one value")
-    return values[0]
-
-
-@codecs.encodes(np.ndarray)
-def _encode_array(encoder: Encoder, array: np.ndarray) -> Operand:
-    return encoder.shared(array, lambda: ("numpy_array", *encoder.items((*_numpy_parts(array), array.shape))))
-
-
-@codecs.decodes("numpy_array")
-def _decode_array(_: Decoder, dtype: str, data: bytes, shape: tuple[int, ...]) -> np.ndarray:
-    values = _numpy_values(dtype, data)
-    if not all(type(size) is int and size >= 0 for size in shape):
-        raise InvalidPayloadError("an array's shape is not made of sizes")
-    with refusal_of("the shape of an array", ValueError):
-        return values.reshape(shape).copy()

@@ -4,6 +4,7 @@ import collections
 import copyreg
 import dataclasses
 import enum
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +16,13 @@ from torch.fx.passes.shape_prop import TensorMetadata
 from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs, Encode
+from graphpickle._codec.torch_private import groups
 from graphpickle._codec.values.containers import as_pairs
-from graphpickle._codec.values.references import encode_by_name, expect_class
+from graphpickle._codec.values.references import encode_by_name, encode_nameless, expect_class
 from graphpickle._format.schema import Operand, Row
 from graphpickle._format.text import is_dunder, is_identifier
 from graphpickle._targets.names import name_of
-from graphpickle._targets.table import builtin_names
+from graphpickle._targets.table import ANNOTATIONS, builtin_names
 from graphpickle._torch import pytrees
 from graphpickle._torch.tensors import CUSTOM_REPR
 from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError
@@ -31,9 +33,14 @@ _SIZE_METHODS = ("size", "stride", "storage_offset")
 
 
 @codecs.encodes_instances(object)
-def _encode_object(encoder: Encoder, value: object) -> Operand:
+def encode_object(encoder: Encoder, value: object) -> Operand:
     """For a class that has no encoder of its own."""
-    return encoder.part(ObjectForms)[type(value)](encoder, value)
+    kind = type(value)
+    if (encoder.reducer is not None or callable(value)) and not (_is_enum(kind) or _is_builtin(kind)):
+        operand = None if callable(value) and name_of(value) else encode_nameless(encoder, value)
+        if operand is not None:
+            return operand
+    return encoder.part(ObjectForms)[kind](encoder, value)
 
 
 class ObjectForms(dict[type, Encode]):
@@ -146,7 +153,7 @@ def _decode_record(_: Decoder, kind: Any, *flat: Any) -> Any:
 
 
 def _is_builtin(kind: Any) -> bool:
-    return str(name_of(kind)) in builtin_names()
+    return builtin_names().get(str(name_of(kind)), ANNOTATIONS) != ANNOTATIONS
 
 
 @codecs.encodes_instances(pytrees.TreeSpec)
@@ -226,33 +233,55 @@ def _instance_state(value: Any) -> Any:
 
 
 def _encode_instance(encoder: Encoder, value: Any) -> Operand:
-    if id(value) in encoder.operands:
+    if type(encoder.operands.get(id(value))) is int:
         return encoder.operands[id(value)]
     if callable(value) and (encoder.in_provenance or name_of(value)):
         return encode_by_name(encoder, value)
-    state = NotImplemented if encoder.in_metadata else _instance_state(value)
+    state = NotImplemented if encoder.in_provenance else _instance_state(value)
     if state is NotImplemented or not _may_be_made(type(value)):
         raise UnsupportedValueError(
             f"a {type(value).__module__}.{type(value).__qualname__} cannot be rebuilt without running its code",
-            remedy="Replace it with plain values, tensors or a dataclass, or remove it.",
+            remedy="Teach it to graphpickle.register_type, replace it with plain values, or remove it.",
         )
     if not hasattr(type(value), "__setstate__") and not _is_plain_state(type(value), state):
         raise UnsupportedValueError("this object has an attribute with a reserved name", remedy="Remove it.")
-    shell = encoder.remember(value, encoder.add(("new", encoder.value(type(value)))))
-    if type(state) is dict:
-        encoder.add(("state", shell, encoder.add(("dict", *encoder.pairs(state, ".{}")))))
-    elif state is not None:
-        encoder.add(("state", shell, encoder.at(".__getstate__()", state)))
+    kind = type(value)
+    if _loses_attributes(value, state):
+        raise UnsupportedValueError(
+            f"the __getstate__ of a {kind.__qualname__} leaves out its attributes {list(vars(value))}",
+            remedy="Teach it to graphpickle.register_type, or remove them.",
+        )
+    if encoder.in_metadata:
+        return encoder.shared(value, lambda: ("instance", encoder.value(kind), _encode_state(encoder, state)))
+    shell = encoder.remember(value, encoder.add(("new", encoder.value(kind))))
+    if state is not None:
+        encoder.add(("state", shell, _encode_state(encoder, state)))
     return shell
+
+
+def _encode_state(encoder: Encoder, state: object) -> Operand:
+    if type(state) is dict:
+        return encoder.add(("dict", *encoder.pairs(state, ".{}")))
+    return encoder.at(".__getstate__()", state)
+
+
+def _loses_attributes(value: object, state: object) -> bool:
+    """A __getstate__ that is written in C++ knows nothing of what a Python subclass has added."""
+    attributes = getattr(value, "__dict__", None)
+    if not attributes or type(type(value)).__name__ != "pybind11_type":
+        return False
+    is_in_python = isinstance(inspect.getattr_static(value, "__getstate__", None), types.FunctionType)
+    return not is_in_python and not any(part is attributes for part in (state if type(state) is tuple else [state]))
 
 
 def _may_be_made(kind: type) -> bool:
     """Of the built-in table's classes, only those listed as records may have their state set by a payload."""
-    return builtin_names().get(str(name_of(kind)), "records") == "records" and kind is not object
+    return builtin_names().get(str(name_of(kind)), "records") in ("records", ANNOTATIONS) and kind is not object
 
 
 @codecs.decodes("new")
-def _decode_new(_: Decoder, kind: Any) -> Any:
+def _decode_new(decoder: Decoder, kind: Any) -> Any:
+    decoder.trust.require_makeable(kind)
     if not _may_be_made(expect_class(kind, object, "an object")) or (
         dataclasses.is_dataclass(kind) and _is_builtin(kind)
     ):
@@ -266,6 +295,7 @@ def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
     kind = type(instance)
     if hasattr(kind, "__setstate__") and not _is_builtin(kind):
         set_state(instance, state)
+        groups.refuse_mesh_of_another_rank(instance)
         return
     if not _is_plain_state(kind, state):
         raise InvalidPayloadError(f"the state of a {kind.__qualname__} is malformed, or holds a reserved name")
@@ -278,6 +308,14 @@ def _decode_state(_: Decoder, instance: Any, state: Any) -> None:
         vars(instance).update(attributes)
     for name, value in (slots or {}).items():
         object.__setattr__(instance, name, value)
+
+
+@codecs.decodes("instance")
+def _decode_instance(decoder: Decoder, kind: Any, state: Any) -> Any:
+    instance = _decode_new(decoder, kind)
+    if state is not None:
+        _decode_state(decoder, instance, state)
+    return instance
 
 
 def set_state(instance: Any, state: object) -> None:

@@ -9,17 +9,23 @@ import torch
 
 from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.native import encode_compiled_region
 from graphpickle._codec.registry import Codecs
+from graphpickle._codec.values.extensions import encode_reduced
 from graphpickle._format.schema import LITERAL_TAGS, Operand, Row
 from graphpickle._format.tables import Tables
+from graphpickle._format.text import is_dunder
 from graphpickle._format.validate.values import is_importable_name
 from graphpickle._targets.names import described_name, name_of
+from graphpickle._targets.registered import REGISTRATIONS, registered_name
 from graphpickle._targets.table import OPERATORS, Name
-from graphpickle._torch import closures, operators
+from graphpickle._torch import closures, made_targets, operators
+from graphpickle._torch.tensors import CUSTOM_REPR, is_torchs_attribute
 from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError, UntrustedError
 
 codecs = Codecs()
 
+_WRAPPER_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__")
 FUNCTION_TYPES = (
     types.FunctionType,
     types.BuiltinFunctionType,
@@ -69,6 +75,33 @@ def encode_by_name(encoder: Encoder, target: Any) -> int:
     return encoder.remember(target, encoder.intern(("operator", name.path)))
 
 
+def encode_target(encoder: Encoder, target: object) -> int:
+    """What a node calls."""
+    if id(target) in encoder.operands or name_of(target) is not None:
+        return encode_by_name(encoder, target)
+    if registered_name(type(target)) in REGISTRATIONS:
+        return encoder.reference(target)
+    operand = encode_nameless(encoder, target)
+    if operand is None:
+        raise _nameless(target)
+    return operand
+
+
+def encode_nameless(encoder: Encoder, value: object) -> int | None:
+    """A callable that a compiler has made, or whatever the pickler's hook takes. None for anything else."""
+    description = None if encoder.in_provenance else made_targets.describe_target(value)
+    if description is not None:
+        return encoder.shared(value, lambda: ("made_target", *encoder.items(description, lambda _: "")))
+    region = encode_compiled_region(encoder, value)
+    return encode_reduced(encoder, value) if region is None else region
+
+
+@codecs.decodes("made_target")
+def _decode_made_target(_: Decoder, kind: str, *parts: object) -> object:
+    with refusal_of("a node's target", ValueError, TypeError):
+        return made_targets.make_target(kind, *parts)
+
+
 def _nameless(target: object) -> UnsupportedValueError:
     if isinstance(target, type):
         return UnsupportedValueError(
@@ -77,12 +110,17 @@ def _nameless(target: object) -> UnsupportedValueError:
     own_name = getattr(target, "__qualname__", None) or f"this {type(target).__name__}"
     what = "a lambda" if own_name.endswith("<lambda>") else own_name
     remedy = "Define it at module level, or register it as a custom operator with torch.library."
+    if str(getattr(target, "__module__", "")).startswith("torch."):
+        what, remedy = f"{what}, which {target.__module__} made,", "Save the graph at an earlier or a later stage."
     return UnsupportedValueError(f"{what} has no importable name", remedy=remedy)
 
 
 @codecs.encodes_instances(type, *FUNCTION_TYPES, *operators.OPERATOR_TYPES)
 def _encode_named(encoder: Encoder, target: Any) -> Operand:
-    return _encode_closure(encoder, target) or encode_by_name(encoder, target)
+    operand = _encode_closure(encoder, target)
+    if operand is None and id(target) not in encoder.operands and not encoder.in_provenance and not name_of(target):
+        operand = encode_nameless(encoder, target)
+    return encode_by_name(encoder, target) if operand is None else operand
 
 
 class Absent:
@@ -166,10 +204,41 @@ def _decode_method(decoder: Decoder, function: object, owner: object) -> types.M
 
 @codecs.encodes(functools.partial)
 def _encode_partial(encoder: Encoder, partial: Any) -> Operand:
-    parts = (partial.func, partial.args, partial.keywords)
-    return _encode_closure(encoder, partial) or encoder.shared(
-        partial, lambda: ("partial", *encoder.items(parts, (".func", ".args", ".keywords").__getitem__))
+    if type(encoder.operands.get(id(partial))) is int:
+        return encoder.operands[id(partial)]
+    if (closure := _encode_closure(encoder, partial)) is not None:
+        return closure
+    parts, steps = (partial.func, partial.args, partial.keywords), (".func", ".args", ".keywords")
+    operand = encoder.shared(partial, lambda: ("partial", *encoder.items(parts, steps.__getitem__)))
+    encode_set_attributes(encoder, operand, partial, vars(partial))
+    return operand
+
+
+def encode_set_attributes(encoder: Encoder, operand: int, owner: object, attributes: dict[str, object]) -> None:
+    if reserved := [name for name in attributes if _is_reserved(owner, name)]:
+        raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of its class", remedy="Remove it.")
+    if attributes:
+        encoder.add(("set_attributes", operand, encoder.intern(("fixed_dict", *encoder.pairs(attributes, ".{}")))))
+
+
+def _is_reserved(owner: object, name: object) -> bool:
+    base = functools.partial if isinstance(owner, functools.partial) else torch.Tensor
+    if base is functools.partial and name in _WRAPPER_ATTRIBUTES:
+        return False
+    return (
+        type(name) is not str
+        or is_dunder(name)
+        or name == CUSTOM_REPR
+        or is_torchs_attribute(name)
+        or hasattr(base, name)
     )
+
+
+@codecs.decodes("set_attributes")
+def _decode_set_attributes(_: Decoder, owner: object, attributes: dict[str, object]) -> None:
+    if any(_is_reserved(owner, name) for name in attributes):
+        raise InvalidPayloadError("a value has an attribute that hides one of its class")
+    vars(owner).update(attributes)
 
 
 @codecs.decodes("partial")

@@ -12,10 +12,22 @@ from graphpickle._format.tables import NODE_OPS, Call, Graph, Tables
 from graphpickle._format.validate.values import require_indices, require_operand
 from graphpickle.errors import InvalidPayloadError
 
+NAMELESS_TARGETS = ("made_target", "compiled_region", "registered", "reduced")
 _ANNOTATION_LEAVES = frozenset(("name", "ellipsis", "const", "enum"))
 
 # Names that generated code uses, and that a parameter would hide: always, or if the graph holds such a constant.
 _ALWAYS_USED = frozenset(("torch", "pytree", "fx_pytree"))
+_ANY_CODE = "<code>"  # among the names that an argument uses: its own class prints it
+_TYPE_NAMES = {
+    "numpy_array": "numpy.ndarray",
+    "numpy_view": "numpy.ndarray",
+    "mesh": "DeviceMesh",
+    "group": "ProcessGroup",
+    "default_dict": "defaultdict",
+    "ordered_dict": "OrderedDict",
+    "generator": "torch.Generator",
+    "partial": "functools.partial",
+}
 _USED_BY_PATHS = frozenset(("self", "getattr"))
 
 
@@ -75,7 +87,9 @@ class GraphValidator:
         for key in tables.items(call.kwargs)[::2]:
             if not (text.is_identifier(key) or key == "from"):  # aten.random_ has a keyword of that name
                 raise InvalidPayloadError(f"the keyword {key!r} is not an identifier", ".kwargs")
-        args, kwargs = self._argument(call.args), self._argument(call.kwargs)
+        args, kwargs = self._argument_at(".args", call.args), self._argument_at(".kwargs", call.kwargs)
+        if call.op == "placeholder" and _ANY_CODE in args.names:  # a default is evaluated as the code is generated
+            raise InvalidPayloadError("this object cannot be a parameter's default; pass it in each call", ".args[0]")
         inputs = args.inputs | kwargs.inputs
         if type(call.arity) is not int or len(inputs) != call.arity or max(inputs, default=-1) != call.arity - 1:
             raise InvalidPayloadError("a node's inputs do not match its arguments")
@@ -88,6 +102,8 @@ class GraphValidator:
         """Returns the global names that the printed target uses."""
         tables, target = self._tables, call.target
         if call.op == "call_function":
+            if tables.tag(target) in NAMELESS_TARGETS:
+                return frozenset()
             if tables.tag(target) not in ("name", "operator"):
                 raise InvalidPayloadError("the target is not a function, a class or an operator", ".target")
             *module, path = tables.items(target)
@@ -107,6 +123,25 @@ class GraphValidator:
             raise InvalidPayloadError(f"{target!r} with {count} arguments is not a valid {call.op}", ".target")
         return frozenset()
 
+    def _argument_at(self, step: str, operand: Operand) -> _Argument:
+        try:
+            return self._argument(operand)
+        except InvalidPayloadError as error:
+            error.where = step + error.where
+            raise
+
+    def _type_name(self, view: schema.RowView) -> str:
+        """That of the user's value, where the row tells it."""
+        if isinstance(view, schema.Instance | schema.Wrapper | schema.Cast):
+            return ".".join(self._tables.items(view.cls))
+        if isinstance(view, schema.Registered | schema.ScriptObject | schema.FakeObject):
+            return str(view.class_name)
+        if isinstance(view, schema.Reduced):
+            return f"result of {'.'.join(self._tables.items(view.function))}"
+        if isinstance(view, schema.BuiltTensor):
+            return f"{view.tag} tensor"
+        return _TYPE_NAMES.get(view.tag, view.tag.replace("_", " "))
+
     def _argument(self, operand: Operand) -> _Argument:
         if type(operand) is not int:
             return _PLAIN
@@ -123,18 +158,27 @@ class GraphValidator:
         names = {view.printed_with} if view.printed_with else set()
         if isinstance(view, schema.Const) and type(view.value) is float:
             names = {repr(abs(view.value))} & {"inf", "nan"}
+        if isinstance(view, schema.Printed):
+            names = {_ANY_CODE}
         if view.in_arguments is InArguments.LEAF:
             return _Argument(frozenset(), frozenset(names))
         if view.in_arguments is InArguments.REFUSED:
             raise InvalidPayloadError(
-                f"FX cannot write a value of kind {view.tag!r} into code; hold it as an attribute"
+                f"FX cannot write a {self._type_name(view):.200} into code; "
+                "hold it as an attribute of the module, and read it with a get_attr node"
             )
-        parts = list(map(self._argument, self._tables.items(operand)))
+        items = self._tables.items(operand)
+        parts = [self._argument_at(self._step(view, items, index), item) for index, item in enumerate(items)]
         inputs = frozenset().union(*(part.inputs for part in parts))
         as_key = isinstance(view, schema.Mapping) and any(part.inputs for part in parts[::2])
         if as_key or (inputs and view.in_arguments is InArguments.OPAQUE):
             raise InvalidPayloadError(f"FX does not follow a node that is a key, or inside a {view.tag}")
         return _Argument(inputs, frozenset(names.union(*(part.names for part in parts))))
+
+    def _step(self, view: schema.RowView, items: schema.Row, index: int) -> str:
+        if isinstance(view, schema.Mapping):
+            return f"[{self._tables.constant(items[index & ~1])!r:.100}]"
+        return f"[{index}]" if isinstance(view, schema.Sequence) else ""
 
     def _validate_annotation(self, operand: Operand) -> None:
         if operand is None or operand in self._annotations:

@@ -31,6 +31,7 @@ FACTS: dict[str, tuple[type, int]] = {
     "range": (type(None), 3),
     "hint": (type(None), 2),
     "hint_override": (int, 1),
+    "ragged": (int, 1),
     "size_like": (type(None), 1),
     "unbacked_input": (type(None), 1),
     "source": (str, 1),

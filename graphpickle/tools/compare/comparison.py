@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.closures import describe_closure
+from graphpickle._torch.made_targets import describe_target
 from graphpickle._torch.operators import OPERATOR_TYPES
 from graphpickle.errors import UsageError
 from graphpickle.tools.compare import arrays, graphs, symbols, tensors, values
@@ -123,7 +124,7 @@ def _compare(walk: Walk, pair: Pair) -> Steps:
 
 
 def _closure_parts(function: object) -> tuple[object, ...] | None:
-    return describe_closure(function) or parts.made_target_parts(function)
+    return describe_closure(function) or describe_target(function) or parts.compiled_code(function)
 
 
 def _are_operators(a: object, b: object) -> bool:

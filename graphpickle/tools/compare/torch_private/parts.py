@@ -1,7 +1,6 @@
 """What graphs, modules and other torch objects consist of, for comparing them. Keys are steps of a path."""
 
 import copy
-import functools
 from typing import Any
 
 import torch
@@ -15,19 +14,8 @@ from torch.utils._pytree import TreeSpec
 from torch.utils.hooks import RemovableHandle
 
 from graphpickle._torch import codegen, input_guards, printing, programs, provenance
+from graphpickle._torch.hooks import HOOK_KINDS
 from graphpickle.tools.compare.torch_private import ignored
-
-# Each table of hooks, and the tables that flag some of its entries by their ids.
-_HOOK_FLAGS = {
-    "_forward_pre_hooks": ("_forward_pre_hooks_with_kwargs",),
-    "_forward_hooks": ("_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
-    "_backward_pre_hooks": (),
-    "_backward_hooks": (),
-    "_state_dict_pre_hooks": (),
-    "_state_dict_hooks": (),
-    "_load_state_dict_pre_hooks": (),
-    "_load_state_dict_post_hooks": (),
-}
 
 
 def module_class(module: nn.Module) -> type:
@@ -59,11 +47,11 @@ def module_parts(module: nn.Module) -> dict[str, object]:
         "._is_full_backward_hook": state.get("_is_full_backward_hook"),
         "._non_persistent_buffers_set": sorted(module._non_persistent_buffers_set.intersection(module._buffers.keys())),
     }
-    for table, flags in _HOOK_FLAGS.items():
-        hooks = state.get(table, {})
-        parts[f".{table}"] = list(hooks.values())
-        for flag in flags:
-            parts[f".{flag}"] = [position for position, key in enumerate(hooks) if key in state.get(flag, ())]
+    for kind in HOOK_KINDS:
+        hooks = state.get(kind.table, {})
+        parts[f".{kind.table}"] = list(hooks.values())
+        for _, flags in kind.flag_tables:
+            parts[f".{flags}"] = [position for position, key in enumerate(hooks) if key in state.get(flags, ())]
     if parametrize.is_parametrized(module):
         properties = [name for name, value in vars(type(module)).items() if isinstance(value, property)]
         parts[".__class__.properties"] = sorted(properties)
@@ -141,11 +129,11 @@ def mesh_parts(mesh: DeviceMesh) -> dict[str, object]:
     }
 
 
-def made_target_parts(target: object) -> tuple[object, ...] | None:
-    """What tells apart the callables that Inductor makes for a single node. None for anything else."""
-    wrapped = getattr(target, "__wrapped__", None)
-    if isinstance(target, functools.partial) and hasattr(wrapped, "_inductor_lowering_function"):
-        return "lowering", wrapped, len(target.args[0].nodes)
-    if type(wrapped).__name__ == "AOTCompiledArtifact":
-        return "artifact", wrapped.serialize()  # type: ignore[union-attr]
-    return None
+def compiled_code(target: object) -> tuple[object, ...] | None:
+    """What a compiled region was made from. Its bytes will not do, since they change each time that it is loaded."""
+    artifact: Any = getattr(target, "__wrapped__", target)
+    if type(artifact).__name__ != "AOTCompiledArtifact":
+        return None
+    entry = artifact.inner_fn.compiled_fn.serialize()
+    graphs = (entry.compiled_fw, entry.compiled_bw)
+    return artifact is target, *(graph.result.source_code for graph in graphs if graph is not None)

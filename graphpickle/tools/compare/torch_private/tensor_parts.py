@@ -87,7 +87,7 @@ def tensor_attributes(tensor: torch.Tensor) -> dict[str, object]:
         given += _JAGGED_GEOMETRY
     attributes = {}
     for name, value in vars(tensor).items():
-        is_cache = isinstance(tensor, FakeTensor | FunctionalTensor) and ignored.is_fake_bookkeeping(name)
+        is_cache = (isinstance(tensor, FakeTensor | FunctionalTensor) or given) and ignored.is_fake_bookkeeping(name)
         if not (is_cache or ignored.is_size_cache(name) or name in given or name.startswith(ignored.DYNAMO_MARKS)):
             attributes[name] = value
     return attributes
