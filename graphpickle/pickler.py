@@ -21,7 +21,6 @@ from graphpickle._devices.retarget import retarget
 from graphpickle._format.files import Write, writer_to
 from graphpickle._format.pages import roomy_buffer
 from graphpickle._format.payload import Frames, make_frames, read_payload, write_payload
-from graphpickle._format.schema import COMPILER_VALUES
 from graphpickle._format.sources import Source, any_source, file_source, memory_source
 from graphpickle._targets.registered import REGISTRATIONS, Registration, registered_name
 from graphpickle._targets.trust import Trust
@@ -109,8 +108,7 @@ def _encode_checked(obj: object, options: Options, reducer: Reducer | None) -> t
         encoded = encode(obj, options, reducer=reducer)
         frames = make_frames(encoded.tables)
         frames.packed.update(encoded.native_frames)
-        if any(fact[0] == "ragged" for fact in encoded.tables.facts):
-            frames.features.add(COMPILER_VALUES)
+        frames.features.update(encoded.features)
         return encoded, frames
 
     return run_undisturbed(work)

@@ -148,8 +148,8 @@ LISTED_FUNCTIONS = {
     "torch._dynamo.external_utils": "untyped_storage_size",
     "torch.distributed._functional_collectives": "wait_tensor",
     "torch.distributed.tensor": "DTensor.from_local",
+    "torch._higher_order_ops._invoke_quant": "InvokeQuant",
     "torch.autograd.function": "FunctionCtx",
-    "torch.export.custom_ops": "_call_custom_autograd_function_in_pre_dispatch",
     "torch.ao.quantization.quantize": "_observer_forward_hook _observer_forward_pre_hook",
     "torch._inductor.mkldnn_lowerings": "grouped_gemm_lowering",
 }
@@ -207,7 +207,6 @@ def records() -> Iterator[object]:
     yield from every_object("torch.ao.quantization.fx.utils", "ObservedGraphModuleAttrs")
     yield from every_object("torch.ao.quantization.fx.custom_config", "PrepareCustomConfig StandaloneModuleConfigEntry")
     yield from every_object("torch.ao.quantization.qconfig_mapping", "QConfigMapping")
-    yield from every_object("torch._higher_order_ops._invoke_quant", "InvokeQuant")
     yield from every_object("torch._higher_order_ops.auto_functionalize", "SchemaHolder")
     yield from every_object("torch._higher_order_ops.invoke_subgraph", "NestedCompileRegionOptions")
 

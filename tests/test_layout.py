@@ -84,14 +84,7 @@ def test_private_torch_apis_stay_in_modules_named_for_them(source):
     assert read - own - of_the_standard_library == set()
 
 
-_PENDING = [
-    "_codec/graphs/module_paths.py",
-    "_codec/graphs/modules.py",
-    "_targets/names.py",
-]
-
-
-@pytest.mark.parametrize("source", [source for source in OUTSIDE_PRIVATE_MODULES if source not in _PENDING])
+@pytest.mark.parametrize("source", OUTSIDE_PRIVATE_MODULES)
 def test_private_torch_names_in_strings_stay_there_too(source):
     tree = ast.parse(SOURCES[source].read_text())
     texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}

@@ -31,6 +31,7 @@ class Encoder:
         self.options = options
         self.reducer: Reducer | None = None
         self.tables = Tables()
+        self.features: set[str] = set()  # required ones, beyond those that follow from the tags
         self.in_metadata = False
         self.in_provenance = False  # a function or class with no importable name may be described instead
         self.operands: dict[int, Any] = {}  # by id(): the objects that are shared by identity

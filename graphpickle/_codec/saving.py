@@ -27,6 +27,7 @@ from graphpickle._codec.values.arrays import ArrayWriter
 from graphpickle._codec.values.extensions import encode_registered
 from graphpickle._format import weights
 from graphpickle._format.container import EncodedChunk
+from graphpickle._format.schema import COMPILER_VALUES
 from graphpickle._format.tables import DATA, Tables
 from graphpickle._targets.registered import REGISTRATIONS
 from graphpickle._torch.modes import without_torch_function
@@ -39,6 +40,7 @@ class Encoded(NamedTuple):
     tables: Tables
     views: list[list[torch.Tensor]]  # by storage: the tensors that view it
     left_out: dict[str, str]  # by metadata key: why
+    features: set[str]
     native_frames: dict[str, bytes]
     origin: Origin
 
@@ -80,9 +82,13 @@ def encode(
     encoder.part(SymbolWriter).write_facts()
     reasons = {str(key): why for (meta, key), why in left_out.items() if (meta, key) not in promoted}
     reasons.update(encoder.part(MetadataWriter).stray_attributes())
+    if any(fact[0] == "ragged" for fact in encoder.tables.facts):
+        encoder.features.add(COMPILER_VALUES)
     views = encoder.part(TensorWriter).views
     encoder.part(ArrayWriter).refuse_other_sharing(views if options.tensors == "real" else [])
-    encoded = Encoded(encoder.tables, views, reasons, dict(encoder.part(NativeFrames)), _origin(encoder))
+    encoded = Encoded(
+        encoder.tables, views, reasons, encoder.features, dict(encoder.part(NativeFrames)), _origin(encoder)
+    )
     encoder.release()
     return encoded
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from graphpickle._codec.decoder import Decoder
+from graphpickle._codec.saving import own_frames
 from graphpickle._devices import presence
 from graphpickle._format.payload import Payload, read_payload
 from graphpickle._format.tables import FAKE, NOT_LEAF, REQUIRES_GRAD, Tables
@@ -65,5 +66,5 @@ def _drop_gradients(tables: Tables, devices: set[str]) -> None:
             f"the fake tensors on {', '.join(sorted(devices))} are loaded with requires_grad=False: "
             "autograd would abort the process, since this torch has no support for that device here.",
             GraphPickleWarning,
-            stacklevel=10,
+            stacklevel=own_frames(),
         )

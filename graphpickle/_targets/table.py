@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graphpickle._format import schema
 from graphpickle._format.schema import Operand, Row
 from graphpickle._format.tables import Call, Graph, Tables
-from graphpickle._targets.torch_private import APPLIED_CLASSES, APPLY_BY_NAME, NUMPY_GETATTR
+from graphpickle._torch.names import APPLIED_CLASSES, APPLY_BY_NAME, APPLY_BY_NAME_KIND, NUMPY_GETATTR
 
 OPERATORS = "torch.ops"
 ANY_RECEIVER = "*"
@@ -42,8 +42,7 @@ class Name(NamedTuple):
 
 
 _GETATTR, _GETITEM = Name("builtins", "getattr"), Name("operator", "getitem")
-_APPLY_BY_NAME = Name(*APPLY_BY_NAME)
-_CHECKED = (_GETATTR, Name(*NUMPY_GETATTR), _APPLY_BY_NAME)
+_CHECKED = (_GETATTR, Name(*NUMPY_GETATTR))
 
 
 @functools.cache
@@ -93,6 +92,8 @@ def unlisted_names(tables: Tables) -> list[Name]:
     )
     names += [name for name in targets if name and builtin_names().get(str(name)) in ("records", "layers", ANNOTATIONS)]
     names += _checked_functions_as_values(tables)
+    if _applies_other_functions(tables):
+        names.append(Name(*APPLY_BY_NAME))
     classes = (_name_of(tables, operand) for operand in {module.cls for _, module in tables.each(schema.Module)})
     has_users_modules = any(str(name) not in builtin_names() for name in classes)
     for graph in tables.graphs:
@@ -172,6 +173,15 @@ def _checked_functions_as_values(tables: Tables) -> list[Name]:
     return [name for index, name in present.items() if index in operands]
 
 
+def _applies_other_functions(tables: Tables) -> bool:
+    """Whether the graph needs torch's own function. Without trust it gets a stand-in, which checks each call."""
+    calls = [call for call in tables.calls if tables.items(call.target) == ("higher_order.flat_apply",)]
+    if not calls or ("closure", APPLY_BY_NAME_KIND, None) not in tables.structure_values():
+        return False
+    class_names = [name for call in calls for name in tables.items(call.args)[2:3]]
+    return any(type(name) is str and name not in APPLIED_CLASSES for name in class_names)
+
+
 def _unlisted_members(tables: Tables, graph: Graph, has_users_modules: bool) -> Iterator[Name]:
     unlisted = {index: name for index in set(graph.calls) if (name := _unlisted_member(tables, tables.calls[index]))}
     if not unlisted:
@@ -203,8 +213,6 @@ def _unlisted_member(tables: Tables, call: Call) -> Name | None:
             return Name(ANY_RECEIVER, "type")
     elif call.op == "call_function" and tables.items(call.target) in _CHECKED:
         target, args = Name(*tables.items(call.target)), tables.items(call.args)
-        if target == _APPLY_BY_NAME:
-            return None if args and tables.constant(args[0]) in APPLIED_CLASSES else target
         member = tables.constant(args[1]) if len(args) > 1 else None
         if not (isinstance(member, str) and member.isidentifier()):
             return target

@@ -1,9 +1,14 @@
 """Local functions that torch leaves on modules. They have no importable name, so each has a stand-in here."""
 
 import functools
+import importlib
 import types
 from typing import Any
 
+from graphpickle._torch.names import APPLIED_CLASSES, APPLY_BY_NAME, APPLY_BY_NAME_KIND
+from graphpickle.errors import UntrustedError
+
+NEWER_KINDS = ("split_module", APPLY_BY_NAME_KIND)  # than the first release
 METHOD_STUBS = {"train": "fixed_mode", "eval": "fixed_mode", "forward": "split_module"}
 """The methods that torch replaces on an instance by one that raises, each with the kind of that closure."""
 
@@ -14,6 +19,18 @@ def refuse_mode_change(module: Any, mode: bool = True) -> None:
 
 def refuse_direct_call(*_: object, **__: object) -> None:
     raise RuntimeError("A pipeline's split module cannot be called itself. Call its Pipe, or its stages in turn.")
+
+
+def apply_listed_function(class_name: str, *args: object, **kwargs: object) -> object:
+    """Stands for torch's function that imports any autograd function by its name, and applies it."""
+    if type(class_name) is not str or class_name not in APPLIED_CLASSES:
+        raise UntrustedError([".".join(APPLY_BY_NAME)])
+    return apply_by_name()(class_name, *args, **kwargs)
+
+
+def apply_by_name() -> Any:
+    module, name = APPLY_BY_NAME
+    return getattr(importlib.import_module(module), name)
 
 
 def enter_module_inputs(module_types: set[type], *_: Any, **__: Any) -> None:
@@ -67,6 +84,8 @@ def describe_closure(value: Any) -> tuple[str, Any] | None:
     if _torch_name(value) == "_create_stateful_graph_module.<locals>.<lambda>":
         entering = "_enter_enable_graph_inputs_of_type_nn_module" in value.__code__.co_names
         return "enter_inputs" if entering else "exit_inputs", value.__closure__[0].cell_contents
+    if value is apply_listed_function or _torch_name(value) == APPLY_BY_NAME[1]:
+        return APPLY_BY_NAME_KIND, None
     if value is refuse_direct_call or _torch_name(value) == "Pipe.__init__.<locals>.throw":
         return "split_module", None
     if _torch_name(value) == "weight_norm.<locals>._weight_norm_compat_hook":
@@ -84,6 +103,8 @@ def _torch_name(value: Any) -> str | None:
 def make_closure(kind: str, subject: Any) -> Any:
     if kind == "fixed_mode":
         return types.MethodType(refuse_mode_change, subject)
+    if kind == APPLY_BY_NAME_KIND:
+        return apply_listed_function
     if kind == "split_module":
         return refuse_direct_call
     return functools.partial(_STAND_INS[kind], subject)

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from graphpickle._torch.tensors import fake_mode_of, is_fake
 from graphpickle.errors import DeviceError
@@ -79,6 +80,22 @@ def make_quantized(memory: torch.Tensor, dtype: torch.dtype, geometry: Any, quan
             (0,) * len(shape), scales=scales, zero_points=zero_points, axis=axis, dtype=dtype, device=memory.device
         )
     return empty.set_(memory.untyped_storage(), offset, shape, stride)  # type: ignore[call-overload]
+
+
+def mkldnn_as_dense(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, FakeTensor):
+        return tensor.detach().to_dense()
+    meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return FakeTensor(tensor.fake_mode, meta, tensor.device)
+
+
+def make_mkldnn(dense: torch.Tensor) -> torch.Tensor:
+    if not is_fake(dense):
+        require_own_memory(dense)
+        return dense.to_mkldnn()
+    if "is_mkldnn" in vars(FakeTensor):  # before, a fake tensor was always strided
+        dense.dispatch_keys = torch._C.DispatchKeySet(torch._C.DispatchKey.MkldnnCPU)  # type: ignore[attr-defined]
+    return dense
 
 
 def nested_parts(tensor: Any) -> tuple[Any, ...]:

@@ -36,6 +36,8 @@ def is_torchs_attribute(name: str) -> bool:
 
 def dispatch_signature(tensor: torch.Tensor) -> int:
     """Equal for tensors of one class that are of the same kind, and cheaper than asking each question."""
+    if tensor.__dict__.get("dispatch_keys") is not None and tensor.is_mkldnn:  # a fake one has the keys of any other
+        return -1
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 

@@ -4,6 +4,8 @@ A key in neither group is kept where it can be, and otherwise left out with a wa
 readers of each name that is dropped, and tests/compilers/test_state.py compiles graphs that have lost them.
 """
 
+from torch import fx
+
 PREPARED_KEY = "_observed_graph_module_attrs"  # quantization's records, from prepare until convert
 # torch calls or follows what these hold: a checkpoint policy, a region's own compilers, local_map's placements.
 STATE_KEYS = frozenset({PREPARED_KEY, "_checkpoint_context_fn", "nested_region_config", "local_map_kwargs"})
@@ -15,6 +17,7 @@ TRANSIENT_NODE_META = frozenset(
     {
         "grapharg",  # Dynamo's link from an input to the live Python frame
         "proxy",  # the tracer that was recording the node
+        "target_dtype_info",  # nothing reads it once the model is converted; until then it is state
     }
 )
 
@@ -56,3 +59,10 @@ DERIVED_MODULE_ATTRIBUTES = frozenset(
 
 # Attributes of any module that change its speed or its repr, and not its results.
 TRANSIENT_ATTRIBUTES = frozenset({"_compiled_call_impl", "extra_repr"})
+
+
+def awaits_conversion(graph: fx.Graph) -> bool:
+    """Whether quantization has prepared the graph, and its observers are still there."""
+    if PREPARED_KEY not in getattr(graph.owning_module, "meta", ()):
+        return False
+    return any("activation_post_process" in str(node.target) for node in graph.find_nodes(op="call_module"))

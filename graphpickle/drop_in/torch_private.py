@@ -9,6 +9,7 @@ import contextlib
 import contextvars
 import enum
 import io
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.fx import _graph_pickler
 from graphpickle import pickler
 from graphpickle._format.container import MAGIC
 from graphpickle._torch.fakes import FakeTensorMode
+from graphpickle.errors import ForeignPayloadError
 from graphpickle.options import Options
 
 TorchPickler: Any = _graph_pickler.GraphPickler
@@ -84,6 +86,8 @@ def _methods(original: Any, permissions: Permissions) -> dict[str, object]:
     def loads(data: bytes, fake_mode: FakeTensorMode) -> object:
         if _reads_a_worker_message.get():
             return original.loads(data, fake_mode)
+        if bytes(data[:1]) == pickle.PROTO:
+            raise _old_payload()
         trusted, native = permissions()
         return pickler.loads(data, fake_mode, trusted=trusted, native=native, real_constants=True, match_symbols=True)
 
@@ -102,6 +106,15 @@ def _methods(original: Any, permissions: Permissions) -> dict[str, object]:
         "debug_dumps": classmethod(debug_dumps),
         "reducer_override": _reduce_as_pickle_would,
     }
+
+
+def _old_payload() -> ForeignPayloadError:
+    error = ForeignPayloadError(
+        "this is a pickle, as torch's own GraphPickler writes, and replace_torch_pickler() unpickles nothing",
+        remedy="Delete it, so that it is made again; or if you trust it, load it before replacing and save it after.",
+    )
+    error.kind = "pickle"
+    return error
 
 
 def _reduce_as_pickle_would(_: object, obj: Any) -> Any:

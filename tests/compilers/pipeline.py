@@ -26,7 +26,8 @@ def reloaded(gm, inputs, trusted=()):
     with warnings.catch_warnings():
         warnings.simplefilter("error", gp.MetadataWarning)
         loaded = gp.loads(gp.dumps(gm), mode_of(gm, inputs), real_constants=True, trusted=trusted)
-    assert gp.differences(gm, loaded) == []
+    found = gp.differences(gm, loaded)
+    assert not found, found
     return loaded
 
 
@@ -124,5 +125,6 @@ def outcome(compiler, build, **compile_arguments):
 def assert_compiles_the_same(build, levels=LEVELS, *, trusted=(), builds_kernels=False, **compile_arguments):
     plain = outcome(Compiler(builds_kernels=builds_kernels), build, **compile_arguments)
     assert plain["compilations"]
-    assert gp.differences(plain, outcome(Compiler(levels, trusted, builds_kernels), build, **compile_arguments)) == []
+    found = gp.differences(plain, outcome(Compiler(levels, trusted, builds_kernels), build, **compile_arguments))
+    assert not found, found
     return plain

@@ -160,23 +160,21 @@ def explicit_collectives():
 
 @pytest.mark.parametrize("on_one_rank", [False, True], ids=["per rank", "compile_on_one_rank"])
 @pytest.mark.parametrize("build", [tensor_parallel, fully_sharded, explicit_collectives])
-def test_parallel_graphs_need_no_trust_at_either_level(build, on_one_rank, monkeypatch):
-    if on_one_rank:
-        if not hasattr(torch.compiler.config, "compile_on_one_rank"):
-            pytest.skip("this torch has no compile_on_one_rank")
-        monkeypatch.setattr(torch.compiler.config, "compile_on_one_rank", True)
+def test_parallel_graphs_need_no_trust_at_either_level(build, on_one_rank):
+    if on_one_rank and not hasattr(torch.compiler.config, "compile_on_one_rank"):
+        pytest.skip("this torch has no compile_on_one_rank")
     levels = []
 
     def check(gm, inputs):
         levels.append(gm)
         assert gp.untrusted_names(gp.dumps(gm)) == []
-        round_trip(gm)
+        round_trip(gm, fake_mode=FakeTensorMode(), real_constants=True)
         return reloaded(gm, inputs)
 
     def backend(gm, inputs):
         return aot_eager(check(gm, inputs), inputs, fw_compiler=check, bw_compiler=check)
 
-    with as_rank(0, 4):
+    with as_rank(0, 4), torch.compiler.config.patch({"compile_on_one_rank": True} if on_one_rank else {}):
         function, *args = build()
         result = torch.compile(function, backend=backend, fullgraph=True)(*args)
         if result.requires_grad:

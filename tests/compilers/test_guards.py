@@ -117,21 +117,23 @@ def test_the_bytes_are_the_same_in_another_process():
     assert run_python(code) == run_python(code)
 
 
-def reloading_backend(gm, inputs):
-    return aot_eager(gp.loads(gp.dumps(gm)), inputs)
+def test_aot_autograd_still_guards_on_inputs_that_overlap():
+    guards = []
 
-
-def test_inputs_that_overlap_are_still_guarded():
     def update(a, b):
         a.add_(1)
         return b * 2
 
-    def overlapping_then_apart(function):
-        first, second = torch.zeros(4), torch.zeros(4)
-        return function(first[:2], first[1:3]), function(second[:2], torch.zeros(4)[1:3]), first, second
+    def backend(gm, inputs):
+        compiled = aot_eager(gp.loads(gp.dumps(gm)) if guards else gm, inputs)
+        guards.append(list(torch._guards.TracingContext.get().guards_context.aotautograd_guards))
+        return compiled
 
-    compiled = torch.compile(update, backend=reloading_backend)
-    assert gp.differences(overlapping_then_apart(compiled), overlapping_then_apart(update)) == []
+    for _ in range(2):
+        torch._dynamo.reset()
+        memory = torch.zeros(6)
+        torch.compile(update, backend=backend, dynamic=True)(memory[:2], memory[1:3])
+    assert guards[0] == guards[1] != []
 
 
 def test_parameters_are_still_static_inputs():

@@ -61,7 +61,7 @@ def test_without_the_argument_nothing_is_unpacked(payload, arguments):
 
 def test_it_can_be_inspected_without_running_it(payload):
     assert gp.untrusted_names(payload) == []
-    assert "compiled" in str(gp.inspect(payload))
+    assert "native.0" in str(gp.inspect(payload))
 
 
 def test_a_reader_that_lacks_the_feature_asks_for_an_upgrade(payload, monkeypatch):

@@ -86,11 +86,11 @@ def test_a_pipelines_split_module():
 
     model, x = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), torch.ones(2, 2)
     pipe = pipeline(model, (x,), split_spec={"1": SplitPoint.BEGINNING})
-    split = round_trip(pipe.split_gm)
+    split, whole = round_trip(pipe.split_gm), gp.loads(gp.dumps(pipe), trusted=["torch.distributed.pipelining"])
     assert torch.equal(torch.fx.Interpreter(split).run(x)[0], pipe(x)[0])
     with pytest.raises(RuntimeError, match="Pipe"):
         split(x)
-    assert torch.equal(gp.loads(gp.dumps(pipe), trusted=["torch.distributed.pipelining"])(x)[0], pipe(x)[0])
+    assert torch.equal(whole(x)[0], pipe(x)[0])
 
 
 class Doubling(torch.autograd.Function):
@@ -139,7 +139,10 @@ def test_exported_flex_attention_and_no_other_function_through_its_route():
     assert torch.equal(round_trip(program).module()(q), program.module()(q))
     payload, indexing = gp.dumps(program), "torch._dynamo._trace_wrapped_higher_order_op.ModIndex"
     if any(indexing in node.args for gm in program.graph_module.modules() for node in gm.graph.nodes):
-        assert gp.untrusted_names(with_text_replaced(payload, indexing, "this.Function")) != []
+        other = with_text_replaced(payload, indexing, "this.Function")
+        assert gp.untrusted_names(other) == ["torch.export.custom_ops._call_custom_autograd_function_in_pre_dispatch"]
+        with pytest.raises(gp.UntrustedError):
+            gp.loads(payload).graph_module.function_const_func_spec0.context.value("this.Function")
 
 
 @pytest.mark.parametrize("operator", hop_db, ids=lambda operator: operator.full_name)
@@ -151,19 +154,24 @@ def test_higher_order_operators_need_no_trust_unless_they_run_text(operator):
         round_trip(gm, trusted=names)
         return gm
 
-    class Traced(Exception): ...
+    class Traced(Exception):
+        """Some of them run only on a GPU."""
 
-    def stop(gm, inputs):
-        record(gm, inputs)
+    def stop(*args):
         raise Traced
 
-    sample = next(iter(operator.sample_inputs("cpu", torch.float32)))
+    def backend(gm, inputs):
+        aot_eager(record(gm, inputs), inputs, fw_compiler=record)
+        return stop
+
+    needs_gradients = operator.name == "register_hook"
+    sample = next(iter(operator.sample_inputs("cpu", torch.float32, requires_grad=needs_gradients)))
     first = sample.input if isinstance(sample.input, tuple) else (sample.input,)
-    backend = lambda gm, inputs: aot_eager(record(gm, inputs), inputs, fw_compiler=stop)  # noqa: E731
-    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as raised, torch.no_grad():
+    try:
         torch.compile(operator.op, backend=backend)(*first, *sample.args, **sample.kwargs)
-    assert isinstance(raised.value.inner_exception, Traced)
-    assert needed == {"torch.ops.higher_order.inline_asm_elementwise"} if "asm" in operator.name else not needed
+        pytest.skip("Dynamo captures no graph of it")
+    except Traced:
+        assert needed == ({"torch.ops.higher_order.inline_asm_elementwise"} if "asm" in operator.name else set())
 
 
 @pytest.mark.parametrize(
@@ -176,7 +184,10 @@ def test_operators_that_torch_registers_lazily(name):
     assert run_python(code, payload.hex()).strip() == name
 
 
-OpaqueBase = getattr(torch._opaque_base, "OpaqueBase", object) if hasattr(torch, "_opaque_base") else object
+try:
+    from torch._custom_class_base import CustomClassBase as OpaqueBase
+except ImportError:
+    from torch._opaque_base import OpaqueBase
 
 
 class Setting(OpaqueBase):

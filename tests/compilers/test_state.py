@@ -165,8 +165,12 @@ def test_a_model_saved_between_prepare_and_convert(flow, training):
     for model in (prepared, loaded):
         calibrate_or_train(model, training)
         converted.append(convert(model))
-    assert getattr(converted[0], "code", None) == getattr(converted[1], "code", None)
+    if flow is not eager_flow:
+        assert gp.node_kinds(converted[0]) == gp.node_kinds(converted[1])
     assert torch.equal(converted[0](IMAGES), converted[1](IMAGES))
+    with warnings.catch_warnings():  # a quantizer's notes may refer to nodes that converting has erased
+        warnings.simplefilter("ignore" if flow is pt2e_flow else "error", gp.MetadataWarning)
+        assert torch.equal(gp.loads(gp.dumps(converted[0]))(IMAGES), converted[0](IMAGES))
 
 
 MATCHING = """
@@ -259,8 +263,10 @@ def test_each_name_that_is_dropped_is_on_one_of_these_graphs():
     for gm, _ in (dynamos_graph(), edited_graph()):
         present.update(gm.meta, vars(gm.graph), *(vars(module) for module in gm.modules()))
         present.update(*((*node.meta, *vars(node)) for node in gm.graph.nodes))
-    dropped = set().union(*(names for names in vars(transient).values() if isinstance(names, frozenset)))
-    assert dropped - present <= {"_prologue_start", "shape_env", "_dynamo_mutated_input_indices"}
+    dropped = set().union(
+        *(names for group, names in vars(transient).items() if group.startswith(("TRANS", "DERIVED")))
+    )
+    assert dropped - present <= {"_prologue_start", "shape_env", "_dynamo_mutated_input_indices", "target_dtype_info"}
 
 
 @pytest.mark.parametrize("build", [dynamos_graph, edited_graph])

@@ -9,7 +9,7 @@ from torch import fx
 
 from graphpickle._codec.encoder import Encoder
 from graphpickle._format.schema import Operand
-from graphpickle._torch.transient import PREPARED_KEY, QUANTIZER_KEYS, REQUIRED_KEYS, STATE_KEYS
+from graphpickle._torch.transient import QUANTIZER_KEYS, REQUIRED_KEYS, STATE_KEYS, awaits_conversion
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 _ALLOWED_KEYS = STATE_KEYS | QUANTIZER_KEYS | REQUIRED_KEYS
@@ -25,8 +25,7 @@ class StateWriter:
         self.written: set[MetaEntry] = set()
 
     def write_nodes(self, operand: int, graph: fx.Graph, nodes: list[fx.Node]) -> None:
-        is_prepared = PREPARED_KEY in getattr(graph.owning_module, "meta", ())
-        keys = STATE_KEYS | QUANTIZER_KEYS if is_prepared else STATE_KEYS
+        keys = STATE_KEYS | QUANTIZER_KEYS if awaits_conversion(graph) else STATE_KEYS
         if not self.promoted and all(keys.isdisjoint(node.meta) for node in nodes):
             return
         accepts = self._encoder.options.node_metadata_key_filter or bool

@@ -269,8 +269,7 @@ def _decode_jagged(decoder: Decoder, flags: int, values: Any, offsets: Any, leng
 @codecs.decodes("mkldnn")
 @_checked_by_torch
 def _decode_mkldnn(_: Decoder, flags: int, dense: torch.Tensor) -> torch.Tensor:
-    exotic.require_own_memory(dense)
-    return with_grad_flags(dense if tensors.is_fake(dense) else dense.to_mkldnn(), flags)
+    return with_grad_flags(exotic.make_mkldnn(dense), flags)
 
 
 @codecs.decodes("batched")
@@ -301,7 +300,7 @@ _PARTS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "cast": _cast_parts,
     "nested": lambda tensor: (_flags(tensor), *exotic.nested_parts(tensor)),
     "jagged": lambda tensor: (_flags(tensor), *exotic.jagged_parts(tensor)),
-    "mkldnn": lambda tensor: (_flags(tensor), tensor.detach().to_dense()),
+    "mkldnn": lambda tensor: (_flags(tensor), exotic.mkldnn_as_dense(tensor)),
     "batched": tensors.batched_parts,
     "dtensor": lambda tensor: (_flags(tensor), *dtensors.dtensor_parts(tensor)),
     "functional": lambda tensor: (_flags(tensor), tensors.unwrapped(tensor)),

@@ -10,7 +10,14 @@ from graphpickle._codec.decoder import TORCH_REFUSALS, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.torch_private import dtensors
 from graphpickle._torch import tensors
-from graphpickle.errors import Argument, DeviceError, Phrase, ProcessGroupError, UnsupportedValueError
+from graphpickle.errors import (
+    Argument,
+    DeviceError,
+    InvalidPayloadError,
+    Phrase,
+    ProcessGroupError,
+    UnsupportedValueError,
+)
 
 _PLAIN_TYPES = (int, float, bool, str, torch.Size, torch.dtype, torch.device)
 
@@ -67,6 +74,8 @@ def own_dtensor(
     local: torch.Tensor, mesh: DeviceMesh, placements: Any, shape: Any, stride: Any, order: Any, saved_at: Any
 ) -> torch.Tensor:
     """The DTensor on this rank's mesh, if the part that was saved is also this rank's."""
+    if not isinstance(getattr(mesh, "real_obj", mesh), DeviceMesh):  # Dynamo may have wrapped it in a fake
+        raise InvalidPayloadError("a DTensor has no mesh")
     if local.device.type not in (mesh.device_type, "meta"):
         raise DeviceError(
             f"a DTensor cannot be on {local.device.type} while its mesh is of {mesh.device_type} devices",

@@ -9,7 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from graphpickle._torch.tensors import is_fake
 
 DTENSOR = "torch.distributed.tensor.DTensor"
-PLACEMENT = "torch._C._distributed.Placement"
 PENDING_COLLECTIVE = "torch.distributed._functional_collectives.AsyncCollectiveTensor"
 
 _TYPES = "torch.distributed.tensor.placement_types"
@@ -22,6 +21,7 @@ _PLACEMENTS = {
     "norm_partial": ("torch.distributed.tensor._ops._math_ops", "_NormPartial", ("norm_type",)),
     "mask_partial": (_TYPES, "_MaskPartial", ("reduce_op", "offset_shape", "offset_dim")),
 }
+PLACEMENT_CLASSES = [f"{module}.{class_name}" for module, class_name, _ in _PLACEMENTS.values()]
 
 
 def dotted_name(kind: type) -> str:
@@ -64,7 +64,7 @@ def dtensor_parts(tensor: Any) -> tuple[object, ...]:
     spec = tensor._spec
     order = None if spec.shard_order is None else tuple(tuple(entry) for entry in spec.shard_order)
     coordinate = spec.mesh.get_coordinate()
-    geometry = tuple(tensor.shape), tensor.stride()
+    geometry = spec.tensor_meta.shape, tuple(spec.tensor_meta.stride)
     return tensor._local_tensor, spec.mesh, tuple(spec.placements), *geometry, order, coordinate and tuple(coordinate)
 
 
@@ -76,7 +76,7 @@ def make_dtensor(
 
     if len(placements) != mesh.ndim or not all(isinstance(placement, Placement) for placement in placements):
         raise ValueError("a DTensor has not one placement for each dimension of its mesh")
-    settings: dict[str, Any] = {"tensor_meta": TensorMeta(torch.Size(shape), stride, local.dtype)}
+    settings: dict[str, Any] = {"tensor_meta": TensorMeta(shape, stride, local.dtype)}
     if order is not None:
         settings["shard_order"] = tuple(ShardOrderEntry(*entry) for entry in order)
     if "use_strided_shard_as_shard_order" in DTensorSpec.__dataclass_fields__:

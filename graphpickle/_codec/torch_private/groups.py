@@ -34,7 +34,8 @@ def is_initialized() -> bool:
 
 def local_groups() -> dict[Group, "dist.ProcessGroup"]:
     known = dist.distributed_c10d._world.pg_group_ranks if is_initialized() else {}
-    return {Group(group.group_name, group.group_desc, tuple(ranks)): group for group, ranks in known.items()}
+    joined = [group for group in known if isinstance(group, dist.ProcessGroup)]  # a marker stands for the others
+    return {Group(group.group_name, group.group_desc, tuple(known[group])): group for group in joined}
 
 
 def group_named(name: str) -> Group | None:

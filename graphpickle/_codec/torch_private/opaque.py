@@ -63,4 +63,13 @@ def make_schema(text: str, is_higher_order: bool, tree_spec: Any) -> object:
         return parsed
     from torch._higher_order_ops.schema import HopSchema
 
-    return HopSchema(parsed.name, parsed.overload_name, parsed.arguments, parsed.returns, False, False, tree_spec)
+    arguments = list(map(_with_alias_info, parsed.arguments))
+    return HopSchema(parsed.name, parsed.overload_name, arguments, parsed.returns, False, False, tree_spec)
+
+
+def _with_alias_info(argument: Any) -> torch._C.Argument:
+    """torch gives each argument of such an operator a set of aliases, which the text shows only if it is not empty."""
+    aliases = argument.alias_info or torch._C._AliasInfo(False, set(), set())  # type: ignore[attr-defined]
+    return torch._C.Argument(
+        argument.name, argument.real_type, None, argument.default_value, argument.kwarg_only, aliases
+    )

@@ -48,9 +48,9 @@ def _decode_group_name(_: Decoder, name: str, description: str, ranks: tuple[int
 
 
 @codecs.encodes_instances(groups.PROCESS_GROUP)
-def _encode_group(encoder: Encoder, process_group: object) -> Operand:
+def _encode_group(encoder: Encoder, process_group: Any) -> Operand:
     for group, candidate in groups.local_groups().items():
-        if candidate is process_group:
+        if group.name == process_group.group_name and candidate.size() == process_group.size():
             return encoder.intern(("group", *encoder.items(group)))
     raise UnsupportedValueError(
         "this process group has been destroyed, or torch.distributed did not make it",
@@ -108,7 +108,7 @@ def _make_mesh(device_type: str, ranks: tuple[int, ...], view: Any, root: Device
         return groups.make_mesh(device_type, ranks, axes, names, hints, root)
 
 
-@codecs.encodes_instances(dtensors.PLACEMENT)
+@codecs.encodes_instances(*dtensors.PLACEMENT_CLASSES)
 def _encode_placement(encoder: Encoder, placement: object) -> Operand:
     parts = dtensors.placement_parts(placement)
     if parts is None:

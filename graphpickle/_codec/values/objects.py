@@ -29,6 +29,7 @@ from graphpickle.errors import InvalidPayloadError, MissingNameError, Unsupporte
 
 codecs = Codecs()
 
+_LABELS = ("__module__", "__doc__")  # dunders that nothing calls
 _SIZE_METHODS = ("size", "stride", "storage_offset")
 
 
@@ -333,5 +334,6 @@ def _is_plain_state(kind: type, state: Any) -> bool:
         return False
     attributes, slots = (part or {} for part in parts)
     return all(
-        type(name) is str and not is_dunder(name) and name != CUSTOM_REPR for name in (*attributes, *slots)
+        type(name) is str and (name in _LABELS or not is_dunder(name)) and name != CUSTOM_REPR
+        for name in (*attributes, *slots)
     ) and all(isinstance(getattr(kind, name, None), types.MemberDescriptorType) for name in slots)

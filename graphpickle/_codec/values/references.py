@@ -12,7 +12,7 @@ from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.native import encode_compiled_region
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.values.extensions import encode_reduced
-from graphpickle._format.schema import LITERAL_TAGS, Operand, Row
+from graphpickle._format.schema import COMPILER_VALUES, LITERAL_TAGS, Operand, Row
 from graphpickle._format.tables import Tables
 from graphpickle._format.text import is_dunder
 from graphpickle._format.validate.values import is_importable_name
@@ -20,6 +20,7 @@ from graphpickle._targets.names import described_name, name_of
 from graphpickle._targets.registered import REGISTRATIONS, registered_name
 from graphpickle._targets.table import OPERATORS, Name
 from graphpickle._torch import closures, made_targets, operators
+from graphpickle._torch.names import APPLY_BY_NAME, APPLY_BY_NAME_KIND
 from graphpickle._torch.tensors import CUSTOM_REPR, is_torchs_attribute
 from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError, UntrustedError
 
@@ -260,11 +261,17 @@ def bindable(decoder: Decoder, function: Any) -> Any:
 
 def _encode_closure(encoder: Encoder, value: Any) -> int | None:
     closure = closures.describe_closure(value)
-    return None if closure is None else encoder.intern(("closure", *encoder.items(closure)))
+    if closure is None or (encoder.in_provenance and closure[0] in closures.NEWER_KINDS):
+        return None
+    if closure[0] in closures.NEWER_KINDS:
+        encoder.features.add(COMPILER_VALUES)
+    return encoder.intern(("closure", *encoder.items(closure)))
 
 
 @codecs.decodes("closure")
-def _decode_closure(_: Decoder, kind: str, subject: object) -> object:
+def _decode_closure(decoder: Decoder, kind: str, subject: object) -> object:
+    if kind == APPLY_BY_NAME_KIND and decoder.trust.names_explicitly(Name(*APPLY_BY_NAME)):
+        return closures.apply_by_name()
     with refusal_of("a closure", KeyError, TypeError):  # an unknown kind, or a method of None
         return closures.make_closure(kind, subject)
 

@@ -46,8 +46,9 @@ def compare_graphs(walk: Walk, pair: Pair) -> Steps:
         yield from _compare_attributes(place, a, b, ignored.graph_attributes())
     # After the structure, because a changed node explains the changed metadata of all that follow it.
     if walk.meta:
+        passed_over = ignored.node_meta(a) | ignored.node_meta(b)
         for node, partner in partners.items():
-            yield from _compare_metadata(item(place, node.name), node.meta, partner.meta, ignored.NODE_META)
+            yield from _compare_metadata(item(place, node.name), node.meta, partner.meta, passed_over)
             yield from _compare_attributes(item(place, node.name), node, partner, ignored.NODE_ATTRIBUTES)
 
 

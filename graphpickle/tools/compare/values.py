@@ -1,6 +1,7 @@
 """Comparing Python's own values: constants, containers, functions and plain objects."""
 
 import copyreg
+import functools
 import struct
 import types
 import typing
@@ -118,6 +119,8 @@ def _object_parts(value: object) -> dict[str, object] | None:
         return {".cell_contents": value.cell_contents} if value != types.CellType() else {}
     if isinstance(value, types.MethodType):
         return {".__func__": value.__func__, ".__self__": value.__self__}
+    if type(value) is functools.partial:
+        return {".func": value.func, ".args": value.args, ".keywords": value.keywords} | _as_members(vars(value))
     if isinstance(value, slice):
         return {".start": value.start, ".stop": value.stop, ".step": value.step}
     if isinstance(value, weakref.ref):

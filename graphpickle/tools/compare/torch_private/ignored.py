@@ -8,7 +8,7 @@ import functools
 from torch import fx, nn
 
 # Links to the frame or tracer that is recording, and labels that differ between two compilations of one function.
-NODE_META = frozenset({"grapharg", "proxy"})
+_NODE_META = frozenset({"grapharg", "proxy"})
 MODULE_META = frozenset({"backend_id", "dynamo_compile_id", "tracing_context"})
 NODE_ATTRIBUTES = frozenset({"_dynamo_source", "_fx_partition"})
 _COMPILATION_LINKS = frozenset(
@@ -46,3 +46,11 @@ def module_attributes(of_a_graph_module: bool) -> frozenset[str]:
 def graph_attributes() -> frozenset[str]:
     """The indexes that a Graph keeps of its nodes, and a note that Dynamo reads only while it traces."""
     return frozenset(vars(fx.Graph())) | {"_dynamo_mutated_input_indices"}
+
+
+def node_meta(graph: fx.Graph) -> frozenset[str]:
+    """Converting a quantized model removes its observers, and leaves behind the notes on where to put them."""
+    has_observers = any("activation_post_process" in str(node.target) for node in graph.find_nodes(op="call_module"))
+    notes = (node.meta.get("target_dtype_info") for node in graph.nodes)
+    has_notes = any(isinstance(note, dict) and "output_act_obs_or_fq_ctr" in note for note in notes)
+    return _NODE_META | {"target_dtype_info"} if has_notes and not has_observers else _NODE_META
