@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from graphpickle._torch.tensors import fake_mode_of, is_fake
@@ -93,8 +94,9 @@ def make_mkldnn(dense: torch.Tensor) -> torch.Tensor:
     if not is_fake(dense):
         require_own_memory(dense)
         return dense.to_mkldnn()
-    if "is_mkldnn" in vars(FakeTensor):  # before, a fake tensor was always strided
-        dense.dispatch_keys = torch._C.DispatchKeySet(torch._C.DispatchKey.MkldnnCPU)  # type: ignore[attr-defined]
+    key = getattr(fake_tensor, "_MKLDNN_DISPATCH_KEY", None)  # without it, a fake tensor is always strided
+    if key is not None:
+        dense.dispatch_keys = torch._C.DispatchKeySet(key)  # type: ignore[attr-defined]
     return dense
 
 

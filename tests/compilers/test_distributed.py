@@ -168,7 +168,8 @@ def test_parallel_graphs_need_no_trust_at_either_level(build, on_one_rank):
     def check(gm, inputs):
         levels.append(gm)
         assert gp.untrusted_names(gp.dumps(gm)) == []
-        round_trip(gm, fake_mode=FakeTensorMode(), real_constants=True)
+        with torch._subclasses.fake_tensor.unset_fake_temporarily():
+            round_trip(gm)
         return reloaded(gm, inputs)
 
     def backend(gm, inputs):

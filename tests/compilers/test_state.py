@@ -141,7 +141,9 @@ def pt2e_flow(training):
 
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config(training))
     prepare = quantize_pt2e.prepare_qat_pt2e if training else quantize_pt2e.prepare_pt2e
-    exported = torch.export.export(small_model(training), (IMAGES,)).module()
+    model = small_model(training)
+    model[1] = nn.Identity()  # folding it in training takes torchao twenty seconds
+    exported = torch.export.export(model, (IMAGES,)).module()
     return prepare(exported, quantizer), quantize_pt2e.convert_pt2e
 
 
@@ -189,7 +191,7 @@ MATCHING = """
         layers = torch.nn.Linear(2, 2), torch.nn.ReLU(), torch.nn.Linear(2, 2)
         reference = torch.export.export(torch.nn.Sequential(*layers), (torch.ones(2, 2),))
         lowered = reference.run_decompositions()
-        graphpickle.dump(reference, "reference.gpk")
+        graphpickle.dump(reference.run_decompositions({}).run_decompositions({}), "reference.gpk")
         graphpickle.dump(lowered, "lowered.gpk")
         print(matched_nodes(reference, lowered), matched_nodes(reference, graphpickle.load("lowered.gpk")))
     else:

@@ -48,7 +48,7 @@ def test_raw_weights_can_be_mapped():
 
 
 def test_they_cover_the_format():
-    payloads = [path.read_bytes() for path in FOLDER.glob("*.gpk")]
+    payloads = [path.read_bytes() for path in FOLDER.parent.glob("*/*.gpk")]
     every = [tables_of(payload) for payload in payloads]
     assert {entry[0] for t in every for entry in t.values} == {*schema.LITERAL_TAGS, *schema.COMPOSITE_TAGS}
     assert {call.op for t in every for call in t.calls} == set(tables.NODE_OPS)

@@ -113,7 +113,7 @@ def test_arguments_are_of_a_closed_set_of_types():
     graph = fx.Graph()
     graph.call_function(operator.add, (1.5,))
     payload = gp.dumps((nn.ReLU(), graph))
-    with pytest.raises(gp.InvalidPayloadError, match="cannot write a value of kind"):
+    with pytest.raises(gp.InvalidPayloadError, match=r"cannot write a .* into code"):
         gp.loads(with_entry_replaced(payload, ("const", 1.5), ("weak_reference", 1)))
 
 

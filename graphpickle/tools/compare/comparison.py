@@ -183,6 +183,8 @@ def _comparison_for(cls: type) -> Comparison:
     for kinds, comparison in _COMPARISONS:
         if issubclass(cls, kinds):
             return comparison
+    if torch.distributed.is_available() and issubclass(cls, torch.distributed.ProcessGroup):
+        return _by_parts(parts.group_parts)
     sympy = sys.modules.get("sympy")  # If it was never imported, this is none of its expressions.
     if sympy is not None and issubclass(cls, sympy.Basic):
         return symbols.compare_expressions

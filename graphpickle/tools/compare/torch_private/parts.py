@@ -116,6 +116,10 @@ def fake_object_parts(fake: FakeScriptObject) -> dict[str, object]:
     return {f".{name}": getattr(fake, name) for name in ("script_class_name", "real_obj", "wrapped_obj")}
 
 
+def group_parts(group: "torch.distributed.ProcessGroup") -> dict[str, object]:
+    return {".group_name": group.group_name, ".size()": group.size(), ".rank()": group.rank()}
+
+
 def mesh_parts(mesh: DeviceMesh) -> dict[str, object]:
     return {
         ".device_type": mesh.device_type,
