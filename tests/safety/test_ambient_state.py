@@ -5,7 +5,6 @@ import gc
 import importlib
 import os
 import random
-import signal
 import sys
 import threading
 import time
@@ -19,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 import graphpickle as gp
 from tests.inputs.hard_graphs import CASES
 from tests.support.forks import holds_in_a_fork
+from tests.support.interrupts import interrupt
 from tests.support.payloads import with_text_replaced
 from tests.support.round_trips import holding
 
@@ -143,19 +143,10 @@ def test_a_child_forked_while_a_load_imports_can_import_the_same(tmp_path, monke
 
 def test_ctrl_c_at_any_moment_changes_nothing():
     payload, chance = gp.dumps([1, 2, 3]), random.Random(0)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with torch.no_grad():
-            for _ in range(3000):
-                try:
-                    signal.setitimer(signal.ITIMER_REAL, 1e-6 + chance.random() * 1e-3)
-                    while True:
-                        gp.loads(payload)
-                except KeyboardInterrupt:
-                    pass
-                assert gc.isenabled() and not torch.is_grad_enabled()
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    with torch.no_grad():
+        for _ in range(3000):
+            interrupt(lambda: gp.loads(payload), chance.random() / 1000)
+            assert gc.isenabled() and not torch.is_grad_enabled()
     paused = []
     gp.loads(gp.dumps(torch.ones(1)), progress=lambda *_: paused.append(not gc.isenabled()))
     assert paused == [True]

@@ -4,7 +4,6 @@ import collections
 import gc
 import os
 import random
-import signal
 import statistics
 import threading
 import time
@@ -18,6 +17,7 @@ from torch import fx, nn
 import graphpickle as gp
 from tests.cache.servers import Redis
 from tests.support.forks import holds_in_a_fork
+from tests.support.interrupts import interrupt
 
 SECONDS = 300
 THREADS = 8
@@ -52,15 +52,6 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def interrupt(work, chance):
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 1e-6 + chance.random() * 0.05)
-        while True:
-            work()
-    except KeyboardInterrupt:
-        return
-
-
 @pytest.mark.sweep
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads its memory from /proc")
 @pytest.mark.filterwarnings("ignore::graphpickle.GraphPickleWarning")
@@ -75,7 +66,6 @@ def test_soak(tmp_path):
             served += 1
         return served
 
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     with Redis(tmp_path) as server, ThreadPoolExecutor(THREADS) as pool:
         service = Service(gp.GraphCache(server.url, secret="a secret for this test", local=tmp_path / "local"))
         threads = [pool.submit(serve, seed) for seed in range(THREADS)]
@@ -85,8 +75,8 @@ def test_soak(tmp_path):
                 counts["rounds"] += 1
                 assert holds_in_a_fork(lambda: gc.isenabled() and service.load(0) and service.put(1))
                 for _ in range(10):
-                    interrupt(lambda: gp.loads(service.payloads[2]), chance)
-                interrupt(lambda: service.cache.get("model 3"), chance)
+                    interrupt(lambda: gp.loads(service.payloads[2]), chance.random() / 20)
+                interrupt(lambda: service.cache.get("model 3"), chance.random() / 20)
                 if counts["rounds"] % 10 == 0:
                     server.stop()
                     service.cache.clear(local_only=True)
@@ -95,7 +85,6 @@ def test_soak(tmp_path):
                 memory.append(resident_bytes())
         finally:
             done.set()
-            signal.signal(signal.SIGALRM, previous)
         counts["requests"] = sum(thread.result(timeout=120) for thread in threads)
 
     third = len(memory) // 3

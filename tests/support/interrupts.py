@@ -1,0 +1,21 @@
+import signal
+import sys
+
+
+def interrupt(work, seconds):
+    """Repeats `work` until Ctrl-C stops it, `seconds` from now. Python drops one that lands in a finalizer."""
+    dropped, hook = [], sys.unraisablehook
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sys.unraisablehook = dropped.append
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 1e-6 + seconds)
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            work()
+        work()  # the signal may still be on its way
+        assert KeyboardInterrupt in [event.exc_type for event in dropped], "Ctrl-C was swallowed"
+    except KeyboardInterrupt:
+        pass
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+        sys.unraisablehook = hook
