@@ -460,7 +460,7 @@ class FakeObject(RowView, tag="fake_object"):
     feature = COMPILER_VALUES
     cost = 500
     class_name = One("str")
-    real = One()
+    real = One(effort=Effort.VISITED)
     stand_in = One("new|instance|record|registered|reduced|none")
 
 
@@ -816,7 +816,7 @@ class SetAttributes(Statement, tag="set_attributes"):
     """Like `attributes`, for values whose making gives them attributes that these may replace."""
 
     feature = COMPILER_VALUES
-    subject = Index("partial|wrapper")
+    subject = Index("partial|wrapper|program")
     attributes = Index("fixed_dict", Effort.COPIED)
 
 

@@ -1,6 +1,7 @@
 """FX's code generators, described by kind and fields rather than by their code."""
 
 import dataclasses
+import os
 import re
 from typing import Any
 
@@ -59,6 +60,11 @@ def argument_names(graph: fx.Graph) -> list[str]:
 def may_be_wrapped(target: Any) -> bool:
     """For a function of torch's, the generated wrap("torch.x") would break every later symbolic_trace."""
     return not fx_graph._is_from_torch(target)
+
+
+def would_end_printed_text(key: str, value: object) -> bool:
+    """Our guard escapes such quotes, but torch drops it when it derives a graph, as ExportedProgram.module() does."""
+    return os.environ.get("FX_GRAPH_SHOW_META") == "1" and '""' in f"{key}: {value}"
 
 
 def guard_printed_metadata(graph: fx.Graph) -> None:

@@ -26,6 +26,14 @@ def program_parts(program: ExportedProgram) -> list[Any]:
     return [getattr(program, field) for field in _FIELDS]
 
 
+def added_attributes(program: ExportedProgram) -> dict[str, object]:
+    return {name: value for name, value in vars(program).items() if name not in _FIELDS}
+
+
+def is_own_attribute(name: str) -> bool:
+    return name in _FIELDS or hasattr(ExportedProgram, name)
+
+
 def guards_code(program: ExportedProgram) -> list[str]:
     return program._guards_code
 

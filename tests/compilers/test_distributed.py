@@ -50,6 +50,18 @@ def test_the_part_of_another_rank_is_refused(placement):
         gp.loads(payload)
 
 
+def test_each_rank_can_bring_its_own_shards():
+    def sharded():
+        return nn.ParameterList([parallel_mlp(line())[0].weight])
+
+    with as_rank(0):
+        payload = gp.dumps(sharded(), gp.Options(tensors="external"))
+    with as_rank(1):
+        own = sharded()
+        loaded = gp.loads(payload, state_dict=own.state_dict())
+        assert torch.equal(loaded[0].to_local(), own[0].to_local())
+
+
 def test_a_fake_shard_stands_for_any_ranks_unless_they_differ_in_shape():
     with as_rank(0):
         even, uneven = (gp.dumps(distribute_tensor(torch.ones(size), line(), [Shard(0)])) for size in (4, 5))

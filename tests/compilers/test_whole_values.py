@@ -156,3 +156,16 @@ def test_jagged_example_values_at_home_and_in_a_new_mode():
 
     result = torch.compile(lambda x: x.sin() * 2, backend=backend, fullgraph=True)(jagged())
     assert torch.equal(result.values(), jagged().values().sin() * 2)
+
+
+def test_a_subclass_of_a_numpy_scalar_is_refused():
+    class Seconds(np.float64):
+        pass
+
+    assert gp.debug_dumps([Seconds(1)]) == "root[0]"
+
+
+def test_attributes_of_a_program():
+    program = torch.export.export(nn.ReLU(), (torch.ones(1),))
+    program.note = "kept"
+    assert round_trip(program).note == "kept"

@@ -312,8 +312,7 @@ def _why_unusable(key: str, value: Any) -> str | None:
         return UntrustedError([str(value)]).phrase
     if key == "desc" and not _prints_on_one_line(value):
         return "FX would print its line breaks into code."
-    # Our guard escapes these, but torch drops it when it derives a new graph, as ExportedProgram.module() does.
-    if os.environ.get("FX_GRAPH_SHOW_META") == "1" and '""' in f"{key}: {value}":
+    if codegen.would_end_printed_text(key, value):
         return "FX_GRAPH_SHOW_META=1 would print its quotes into code."
     return None
 

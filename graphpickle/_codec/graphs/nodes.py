@@ -38,7 +38,7 @@ class GraphWriter:
         self._calls: dict[tuple[Any, ...], int] = {}
         self._validator = GraphValidator(encoder.tables)
         self._slots: dict[fx.Node, int] | None = None  # the inputs of the node whose arguments are being written
-        self._printed: dict[int, object] = {}  # by id(): what stands for the arguments that print themselves
+        self._printed: dict[int, Any] = {}  # by id(): what stands for the arguments that print themselves
         self._has_groups = groups.is_initialized()
         self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
         self.positions: dict[fx.Graph, tuple[int, dict[fx.Node, int]]] = {}

@@ -16,6 +16,7 @@ from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.modules import ModuleWriter
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.values.containers import as_pairs
+from graphpickle._codec.values.references import encode_set_attributes
 from graphpickle._format import text
 from graphpickle._format.guards import is_guard
 from graphpickle._format.schema import Operand
@@ -37,6 +38,8 @@ class ProgramWriter:
 
 @codecs.encodes(ExportedProgram)
 def _encode_program(encoder: Encoder, program: ExportedProgram) -> Operand:
+    if type(encoder.operands.get(id(program))) is int:
+        return encoder.operands[id(program)]
     if not _has_torchs_types(program):
         raise UnsupportedValueError(
             "its signature or call graph is not of torch's own types", remedy="Export it again."
@@ -47,9 +50,11 @@ def _encode_program(encoder: Encoder, program: ExportedProgram) -> Operand:
         )
     encoder.tables.needs_fake_values = True
     parts = encoder.part(ProgramWriter).parts(program)
-    return encoder.shared(
+    operand = encoder.shared(
         program, lambda: ("program", *encoder.items(parts, lambda index: f".{programs.PART_NAMES[index]}"))
     )
+    encode_set_attributes(encoder, operand, program, programs.added_attributes(program))
+    return operand
 
 
 @codecs.decodes("program")

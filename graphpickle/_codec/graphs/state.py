@@ -9,6 +9,7 @@ from torch import fx
 
 from graphpickle._codec.encoder import Encoder
 from graphpickle._format.schema import Operand
+from graphpickle._torch import codegen
 from graphpickle._torch.transient import QUANTIZER_KEYS, REQUIRED_KEYS, STATE_KEYS, awaits_conversion
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
@@ -26,7 +27,7 @@ class StateWriter:
 
     def write_nodes(self, operand: int, graph: fx.Graph, nodes: list[fx.Node]) -> None:
         keys = STATE_KEYS | QUANTIZER_KEYS if awaits_conversion(graph) else STATE_KEYS
-        if not self.promoted and all(keys.isdisjoint(node.meta) for node in nodes):
+        if not self.promoted and keys.isdisjoint(set().union(*[node.meta for node in nodes])):
             return
         accepts = self._encoder.options.node_metadata_key_filter or bool
         entries: list[Operand] = []
@@ -62,4 +63,6 @@ def set_state(holders: dict[int | None, fx.Node | fx.GraphModule], entries: tupl
         if not (is_whole and entry[0] in holders and entry[1] in _ALLOWED_KEYS):
             raise InvalidPayloadError("the state in some metadata is malformed")
         position, key, value = entry
+        if position is not None and codegen.would_end_printed_text(key, value):
+            raise InvalidPayloadError(f"FX_GRAPH_SHOW_META=1 would print the quotes of meta[{key!r}] into code")
         holders[position].meta[key] = value

@@ -205,7 +205,10 @@ def _decode_wrapper(decoder: Decoder, flags: int, kind: Any, inner: Any, context
     decoder.trust.require_makeable(kind)
     if not hasattr(_users_class(kind), "__tensor_unflatten__"):
         raise InvalidPayloadError("the class of a wrapper tensor cannot put one together")
-    made = kind.__tensor_unflatten__(dict(inner), context, torch.Size(_sizes(shape)), _sizes(stride))
+    # What torch's own classes miss is the payload's fault. The errors of a user's class pass through.
+    refusals = (*TORCH_REFUSALS, LookupError, TypeError, AttributeError, AssertionError)
+    with refusal_of("a wrapper tensor", *(refusals if kind.__module__.startswith("torch.") else ())):
+        made = kind.__tensor_unflatten__(dict(inner), context, torch.Size(_sizes(shape)), _sizes(stride))
     with refusal_of("a tensor's flags", RuntimeError):
         return with_grad_flags(made, flags)
 

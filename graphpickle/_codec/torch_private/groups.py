@@ -110,6 +110,8 @@ def make_mesh(
     """The mesh as this rank sees it: with its own coordinate, and its own group along each dimension."""
     if not is_initialized() or max(ranks) >= dist.get_world_size():
         raise ProcessGroupError(f"a mesh needs a process group of {max(ranks) + 1} ranks or more", remedy=_REMEDY)
+    if not device_type.isidentifier() or device_type == "xla":  # whose meshes have no ranks
+        raise ValueError("its type of device is unknown")
     sizes = [size for axis_sizes, _ in axes for size in axis_sizes]
     if min(sizes, default=1) < 1 or math.prod(sizes) > len(ranks) or len(set(ranks)) < len(ranks):
         raise ValueError("the dimensions of a mesh do not fit its ranks")

@@ -41,6 +41,11 @@ def _numpy_values(dtype: str, data: bytes) -> np.ndarray:
 
 @codecs.encodes_instances(np.generic)
 def _encode_numpy_scalar(encoder: Encoder, value: np.generic) -> Operand:
+    if type(value) is not value.dtype.type:
+        raise UnsupportedValueError(
+            f"a {type(value).__qualname__} would load as its base, {value.dtype}",
+            remedy="Teach it to graphpickle.register_type, or convert it.",
+        )
     return encoder.intern(("numpy_scalar", _dtype_name(value), encoder.value(value.tobytes())))
 
 

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
@@ -19,7 +20,7 @@ from graphpickle._format.validate.values import is_importable_name
 from graphpickle._targets.names import described_name, name_of
 from graphpickle._targets.registered import REGISTRATIONS, registered_name
 from graphpickle._targets.table import OPERATORS, Name
-from graphpickle._torch import closures, made_targets, operators
+from graphpickle._torch import closures, made_targets, operators, programs
 from graphpickle._torch.names import APPLY_BY_NAME, APPLY_BY_NAME_KIND
 from graphpickle._torch.tensors import CUSTOM_REPR, is_torchs_attribute
 from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError, UntrustedError
@@ -223,16 +224,15 @@ def encode_set_attributes(encoder: Encoder, operand: int, owner: object, attribu
 
 
 def _is_reserved(owner: object, name: object) -> bool:
-    base = functools.partial if isinstance(owner, functools.partial) else torch.Tensor
-    if base is functools.partial and name in _WRAPPER_ATTRIBUTES:
+    if isinstance(owner, functools.partial) and name in _WRAPPER_ATTRIBUTES:
         return False
-    return (
-        type(name) is not str
-        or is_dunder(name)
-        or name == CUSTOM_REPR
-        or is_torchs_attribute(name)
-        or hasattr(base, name)
-    )
+    if type(name) is not str or is_dunder(name) or name == CUSTOM_REPR:
+        return True
+    if isinstance(owner, ExportedProgram):
+        return programs.is_own_attribute(name)
+    if isinstance(owner, functools.partial):
+        return hasattr(functools.partial, name)
+    return is_torchs_attribute(name) or hasattr(torch.Tensor, name)
 
 
 @codecs.decodes("set_attributes")

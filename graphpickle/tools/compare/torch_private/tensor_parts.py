@@ -82,7 +82,7 @@ def _called(tensor: torch.Tensor, *methods: str) -> dict[str, object]:
 
 def tensor_attributes(tensor: torch.Tensor) -> dict[str, object]:
     """The Python attributes of a tensor, less torch's caches and those that `tensor_parts` gives."""
-    given = list(tensor.__tensor_flatten__()[0]) if is_traceable_wrapper_subclass(tensor) else []
+    given: list[str] = list(tensor.__tensor_flatten__()[0]) if is_traceable_wrapper_subclass(tensor) else []
     if tensor.layout == torch.jagged:
         given += _JAGGED_GEOMETRY
     attributes = {}
@@ -137,7 +137,7 @@ def symbolic_parts(
     number: torch.SymInt | torch.SymFloat | torch.SymBool,
 ) -> "tuple[ShapeEnv | None, Basic | None, object]":
     """The ShapeEnv, expression and hint. The ragged size of a nested tensor has only a coefficient, given as a hint."""
-    node = number.node
+    node: Any = number.node
     if node.is_nested_int() and not hasattr(node, "expr"):
         return None, None, node.nested_int_coeff()
     return node.shape_env, node.expr, node.hint
@@ -150,6 +150,6 @@ def symbol_parts(shape_env: "ShapeEnv | None", symbol: "Symbol") -> dict[str, ob
         return parts
     hints = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     hint = hints.get(symbol)
-    if hasattr(hint, "_coeff"):  # A ragged size, whose hint holds a number that counts the nested tensors of a process.
-        hint = ("ragged", hint._coeff)
+    if (coefficient := getattr(hint, "_coeff", None)) is not None:
+        hint = ("ragged", coefficient)  # The rest of this hint counts the nested tensors of a process.
     return parts | {".hint": hint, ".range": shape_env.var_to_range.get(symbol)}
