@@ -164,8 +164,8 @@ class Container:
                 f"the payload has format version {self.format_version}, and only {FORMAT_VERSION} is known",
                 remedy=upgrade,
             )
-        features = packing.checked_items(header.get("features"), (str,), "required features")
-        if unknown := sorted(set(features) - set(FEATURES.values())):
+        self.features = packing.checked_items(header.get("features"), (str,), "required features")
+        if unknown := sorted(set(self.features) - set(FEATURES.values())):
             raise FormatVersionError(f"the payload needs the features {unknown!r}", remedy=upgrade)
         for kind, *numbers in packing.checked_rows(header.get("frames"), _FRAME_FIELDS, "header's frames"):
             if kind in self.frames or min(numbers) < 0:

@@ -166,6 +166,7 @@ def _split_program(words: list[str]) -> tuple[list[str], list[str]]:
 def _add_loading(parser: argparse.ArgumentParser, fake_help: str = "") -> None:
     trust = "let the payload import and run this dotted name or package; repeatable"
     parser.add_argument("--trust", action="extend", type=_names, default=[], metavar="NAME", help=trust)
+    parser.add_argument("--native", action="store_true", help="let the payload run the compiled code that it holds")
     device = "move everything to a device such as cpu or cuda:1, or one kind to another, as in cuda=npu; repeatable"
     parser.add_argument("--device", action=_AddDevice, type=_word, metavar="DEVICE", help=device)
     if fake_help:

@@ -38,7 +38,7 @@ class PayloadFile:
         self._file.seek(0)
         with about(self.name), terminal.progress_bar(f"reading {self.name}") as progress:
             chosen = {"device": arguments.device, "trusted": arguments.trust, "limits": arguments.limits}
-            return load(self._file, progress=progress, **chosen, **settings)
+            return load(self._file, native=arguments.native, progress=progress, **chosen, **settings)
 
     def load_for_text(self, *, meta: bool, fake: bool) -> Any:
         """Text holds no weights but may hold constants, so the data is mapped, to be read only where needed."""

@@ -28,6 +28,7 @@ _FLAGS = {
 _SWITCHES = {
     Argument("fake", True): "--fake",
     Argument("meta", False): "--no-meta",
+    Argument("native", True): "--native",
     Argument("strict", False): "--inexact",
     Argument("trust", True): "--trust",
 }

@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 
 import graphpickle as gp
+from tests.frozen import compiler_cases
 from tests.frozen.cases import FOLDER
 from tests.inputs.hard_graphs import CASES
 from tests.support.payloads import documents_of, sealed
@@ -16,7 +17,7 @@ from tests.support.payloads import documents_of, sealed
 _NUMBERS = (0, 1, -1, 2, 3, 7, 64, 255, 2**31, 2**40, 2**62, 2**63 - 1, -(2**63))
 _OTHERS = (None, True, 0.5, float("nan"), "", "cuda", "meta", "__class__", "a\n1/0", b"", b"\1\0\0\0", [], [[]], {})
 _LIMITS = gp.Limits(max_tensor_bytes=1 << 28, max_values=1_000_000, max_decompressed_bytes=1 << 26)
-_TRUSTED = ("tests.inputs.hard_graphs", "tests.frozen.cases")
+_TRUSTED = ("tests.inputs.hard_graphs", "tests.frozen.cases", "tests.frozen.compiler_cases")
 _FROZEN = ("values", "tensors", "symbols")
 _SKIPPED = ("deep_chain", "flex_attention_score_mod")
 
@@ -55,6 +56,7 @@ def seeds():
     payloads = [*map(gp.dumps, objects), gp.dumps(fx.symbolic_trace(nn.Linear(2, 2)), gp.Options(tensors="external"))]
     # The frozen payloads add the rarer tags.
     frozen = [path.read_bytes() for path in sorted(FOLDER.glob("*.gpk")) if path.stem in _FROZEN]
+    frozen += [(compiler_cases.FOLDER / f"{name}.gpk").read_bytes() for name in ("values", "graph")]
     payloads = [*frozen, *payloads]
     return [(payload, documents_of(payload)) for payload in payloads]
 
@@ -95,6 +97,12 @@ def mutated(below):
     return sealed(payload, frames)
 
 
+def _is_from_trusted_code(error):
+    """It may make what it likes of changed values. A call with the wrong arguments fails in the caller's frame."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return frames[-1].f_code.co_name == "_decode_reduced" or any(f.f_globals["__name__"] in _TRUSTED for f in frames)
+
+
 def loads_or_refuses(payload, *, fake=False, meta=True):
     """True if it loaded, False if it was refused. Anything else escapes."""
     with warnings.catch_warnings():
@@ -102,11 +110,17 @@ def loads_or_refuses(payload, *, fake=False, meta=True):
         try:
             gp.inspect(payload)
             gp.loads(payload, fake=fake, meta=meta, trusted=_TRUSTED, limits=_LIMITS)
-        except (gp.PayloadError, gp.UntrustedError, gp.MissingNameError, gp.StateDictError, gp.DeviceError):
+        except (
+            gp.PayloadError,
+            gp.UntrustedError,
+            gp.MissingNameError,
+            gp.StateDictError,
+            gp.DeviceError,
+            gp.ProcessGroupError,
+        ):
             return False
         except Exception as error:
-            # A trusted class may make what it likes of a changed state.
-            if not any(frame.f_globals["__name__"] in _TRUSTED for frame, _ in traceback.walk_tb(error.__traceback__)):
+            if not _is_from_trusted_code(error):
                 raise
             return False
     return True

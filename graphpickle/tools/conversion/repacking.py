@@ -64,6 +64,7 @@ def _recompress(payload: Payload, out: BinaryIO, options: Options, limits: Limit
 
     packed = {kind: container.frame(kind, limits) for kind in container.frames if kind != PADDING}
     frames = described_frames(packed, payload.tables, limits)
+    frames.features.update(container.features)  # not all follow from the tags
     chunks = weights.encode_chunks(payload.tables, read, options.compress_weights, _THREADS, progress)
     write_payload(out.write, frames, chunks, container.torch_version, options.compression_level)
 

@@ -10,6 +10,7 @@ from graphpickle._format.payload import read_payload
 from graphpickle._format.schema import Operand
 from graphpickle._format.sources import file_source
 from graphpickle._format.tables import PARAMETER, Call, Tables
+from graphpickle._format.validate.graphs import NAMELESS_TARGETS
 from graphpickle.options import Limits
 from graphpickle.tools.summary.types import Type, Types, class_name, shortened
 
@@ -149,6 +150,8 @@ class SavedGraph:
         tables = self.tables
         if call.op == "call_function":
             operator = tables.view_as(call.target, schema.Operator)
+            if tables.tag(call.target) in NAMELESS_TARGETS:
+                return f"({tables.tag(call.target)})".replace("_", " ")
             return f"torch.ops.{operator.name}" if operator else class_name(tables, call.target)
         if call.op == "call_module":
             child = tables.view_as(self.contents.attribute(self.owner, str(call.target)), schema.Shell)

@@ -14,11 +14,11 @@ from graphpickle._format.dtypes import ITEM_SIZES
 from graphpickle._format.payload import Payload, read_payload
 from graphpickle._format.sources import any_source
 from graphpickle._format.tables import DATA, EXTERNAL, Tables
-from graphpickle._targets.table import unlisted_names
+from graphpickle._targets.table import called_names, example_rows, registered_names, unlisted_in, unlisted_names
 from graphpickle.options import Limits, as_limits
 from graphpickle.tools.summary.graphs import Contents, SavedGraph
 from graphpickle.tools.summary.text import plain_text, sections
-from graphpickle.tools.summary.types import Shape, Type
+from graphpickle.tools.summary.types import Shape, Type, shortened
 
 _TORCH_NAMESPACES = frozenset(
     """aten prim prims higher_order quantized _quantized quantized_decomposed quantization sparse mkl mkldnn onednn
@@ -84,6 +84,7 @@ class Summary:
     custom_operators: tuple[str, ...]
     private_names: tuple[str, ...]
     unstable_names: tuple[str, ...]
+    compiled_code: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The same fields as dicts, lists, strings and numbers, ready for JSON."""
@@ -128,11 +129,24 @@ def _summarize(payload: Payload) -> Summary:
         operators=dict(sorted(operators.items(), key=lambda item: (-item[1], item[0]))),
         weights=_weights(contents),
         frames=_frames(container, tables),
-        untrusted_names=tuple(map(str, unlisted_names(tables))),
+        untrusted_names=_names_to_trust(tables),
         custom_operators=_custom_operators(tables),
         private_names=tuple(sorted(private)),
         unstable_names=tuple(sorted(unstable)),
+        compiled_code=tuple(_compiled_code(tables, code) for _, code in tables.each(schema.Native)),
     )
+
+
+def _names_to_trust(tables: Tables) -> tuple[str, ...]:
+    examples = example_rows(tables)
+    rows = [*tables.structure_values(), *examples]
+    names = [*unlisted_names(tables), *unlisted_in(tables, examples), *called_names(tables, rows)]
+    return tuple(sorted({*map(str, names), *registered_names(rows)}))
+
+
+def _compiled_code(tables: Tables, code: schema.Native) -> str:
+    built_for = ", ".join(f"{key} {tables.constant(value)}" for key, value in tables.named(code.built_for).items())
+    return shortened(f"{tables.constant(code.kind)}, for {built_for}")
 
 
 def _is_private(name: str) -> bool:

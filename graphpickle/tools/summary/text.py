@@ -88,6 +88,7 @@ def sections(summary: "Summary") -> list[Section]:
             [(frame.name, size_text(frame.stored_bytes), size_text(frame.bytes)) for frame in summary.frames],
         ),
         Section("Names that need trust", ("",), [(name,) for name in summary.untrusted_names]),
+        Section("Compiled code, which runs only with native=True", ("",), [(code,) for code in summary.compiled_code]),
         Section("Custom operators", ("",), [(name,) for name in summary.custom_operators]),
         Section(
             "Private torch names",

@@ -95,7 +95,7 @@ class Types:
                 return Type(f"({self._listed([(None, item) for item in view.items], levels)})")
             case schema.Mapping():
                 return Type(f"{{{self._listed(list(view.pairs.items()), levels)}}}")
-            case schema.Record() | schema.New() | schema.Shell():
+            case schema.Record() | schema.New() | schema.WholeInstance() | schema.Shell():
                 return Type(class_name(tables, view.cls).rpartition(".")[2])
             case schema.Dtype() | schema.Device():
                 return Type(f"{view.tag} {shortened(view.name)}")
@@ -107,11 +107,14 @@ class Types:
 
     def _built_tensor(self, view: schema.BuiltTensor) -> Type:
         match view:
-            case schema.Cast() | schema.Mkldnn() | schema.Batched() | schema.Tracked():
+            case schema.Cast() | schema.Mkldnn() | schema.Batched() | schema.Tracked() | schema.Functional():
                 return self.of(view.tensor, 0)
             case schema.Sparse():
                 values = self.of(view.values, 0)
                 return _tensor(values.dtype, self._shape(view.shape), values.device)
+            case schema.DTensor():
+                local = self.of(view.local, 0)
+                return _tensor(local.dtype, self._shape(view.shape), local.device)
             case schema.Quantized():
                 return _tensor(self._word(view.dtype), self._shape(view.shape), self.of(view.storage, 0).device)
             case schema.External():
