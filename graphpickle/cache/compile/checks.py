@@ -84,17 +84,17 @@ class FrameProber(Prober):
         names = [*objects.attributes(value), *tensors.module_entries(value)]
         found = [shown(name) for name in words.among(names) if not values.is_mark(name)]
         if isinstance(value, dict | set | frozenset):
-            found += self._keys_among(keys(value), words)
+            found += self._keys_among(keys(value), words, is_registry=subject.startswith("module('torch"))
         return " ".join(found) or "none"
 
-    def _keys_among(self, present: Iterable[object], words: Words) -> list[str]:
+    def _keys_among(self, present: Iterable[object], words: Words, is_registry: bool) -> list[str]:
         """Keys other than text leave no word behind, so they all count, but for the classes in torch's registries."""
         found = []
         for key in present:
             if isinstance(key, str | bytes):
                 word = key if isinstance(key, str) else key.decode(errors="surrogateescape")
                 found += [shown(word)] if word in words else []
-            elif not (isinstance(key, type) and is_toolchain(key.__module__) and key.__module__ != "builtins"):
+            elif not (is_registry and isinstance(key, type) and is_toolchain(key.__module__)):
                 found.append(self.describe(_shallow(key)))
         return sorted(found)
 

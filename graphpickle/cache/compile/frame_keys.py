@@ -116,7 +116,7 @@ def recipe_of(
         probes += translator.size_guards(bool(graph and graph.mutates_inputs))
         code = portable_bytecode(guarded.code, frame.code, attempt, added)
     reads.strings |= recording.strings()
-    probes += translator.unguarded(reads.word_list())
+    probes += translator.unguarded(reads.word_list(), reads.names)
     for probe in (*added.probes, *probes):
         reads.add(probe)
     for module in attempt.pathless:

@@ -46,25 +46,24 @@ class Request:
         if unusual := state.unusual_mode():
             raise Uncacheable(unusual)
         describe = self.prober.describe
-        with describe.numbering_markers():
-            with self.prober.giving("the surroundings") as parts:
-                parts |= environment(describe, compiled=False) | described_settings(self._arguments(), describe)
-                for namespace in (torch, nn, nn.functional):  # No probe watches what torch's own layers call.
-                    parts[f"what is patched into {namespace.__name__}"] = describe(
-                        sorted(stand_ins(vars(namespace)).items())
-                    )
-            with self.prober.giving("the model's attributes") as parts:
-                fakes, parts["structure of the inputs"] = torch_private.flatten_inputs(self.args, self.kwargs, describe)
-                parts |= {name: describe(fakes.pop(name)) for name in list(fakes) if not torch.is_tensor(fakes[name])}
-                for path, module in self._modules.items():
-                    prefix = f"model.{path}".rstrip(".")
-                    weights, others = torch_private.split_module_fields(attributes(module))
-                    fakes |= {f"{prefix}.{name}": value for name, value in weights.items()}
-                    parts[f"class of {prefix}"] = describe(type(module))
-                    for name, value in others.items():
-                        parts[f"{prefix}.{name}"] = describe({name: value} if name in CHECKPOINT_NAMES else value)
-            with self.prober.giving(MADE_FAKE) as parts:
-                parts |= {name: self._outline(value) for name, value in fakes.items()}
+        with self.prober.giving("the surroundings") as parts:
+            parts |= environment(describe, compiled=False) | described_settings(self._arguments(), describe)
+            for namespace in (torch, nn, nn.functional):  # No probe watches what torch's own layers call.
+                parts[f"what is patched into {namespace.__name__}"] = describe(
+                    sorted(stand_ins(vars(namespace)).items())
+                )
+        with self.prober.giving("the model's attributes") as parts:
+            fakes, parts["structure of the inputs"] = torch_private.flatten_inputs(self.args, self.kwargs, describe)
+            parts |= {name: describe(fakes.pop(name)) for name in list(fakes) if not torch.is_tensor(fakes[name])}
+            for path, module in self._modules.items():
+                prefix = f"model.{path}".rstrip(".")
+                weights, others = torch_private.split_module_fields(attributes(module))
+                fakes |= {f"{prefix}.{name}": value for name, value in weights.items()}
+                parts[f"class of {prefix}"] = describe(type(module))
+                for name, value in others.items():
+                    parts[f"{prefix}.{name}"] = describe({name: value} if name in CHECKPOINT_NAMES else value)
+        with self.prober.giving(MADE_FAKE) as parts:
+            parts |= {name: self._outline(value) for name, value in fakes.items()}
 
     def _arguments(self) -> dict[str, object]:
         arguments = dict(self.options)

@@ -43,6 +43,7 @@ _OWN_MODULES = "graphpickle.cache."
 _LITERALS = (type(None), bool, int, type(...), range, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _SCALARS = frozenset({*_LITERALS, float, complex, str, bytes})
 _CONTAINERS = (dict, list, tuple, set, frozenset, MappingProxyType, collections.deque)
+_WITHOUT_IDENTITY = (CodeType, MethodType, BuiltinFunctionType, frozenset, slice, MappingProxyType)
 # Whatever a trace gets out of these, it gets by a call that is watched.
 _WATCHED_INSTEAD = (logging.Handler, io.IOBase, type(os.environ), threading.Thread)
 
@@ -60,17 +61,23 @@ class Reach:
     codes: set[CodeType] = dataclasses.field(default_factory=set)
     left_out: list[object] = dataclasses.field(default_factory=list)
     """Tensors, loggers and names of checkpoints, whose content the text lacks. Their order is the same anywhere."""
+    objects: list[object] = dataclasses.field(default_factory=list)
+    """Those that a program can tell apart with `is`, in the same order anywhere."""
     libraries: dict[str, ModuleType] = dataclasses.field(default_factory=dict)
     """Installed modules, which the text only names."""
     operators: set[str] = dataclasses.field(default_factory=set)
+    namespaces: set[str] = dataclasses.field(default_factory=set)
+    """Those of operators. The empty name stands for all."""
     memoized: set[str] = dataclasses.field(default_factory=set)
     """The places of functions that remember their answers."""
 
     def include(self, other: "Reach") -> None:
         self.codes |= other.codes
         self.left_out += other.left_out
+        self.objects += other.objects
         self.libraries |= other.libraries
         self.operators |= other.operators
+        self.namespaces |= other.namespaces
         self.memoized |= other.memoized
 
     def __bool__(self) -> bool:
@@ -85,7 +92,7 @@ class Describer:
 
     def __init__(self, names: Mapping[int, str] | None = None, *, in_classes_only: bool = False) -> None:
         """`names` stand for objects, by `id`, that the key covers in another way."""
-        self._names, self._in_classes_only, self._markers = names or {}, in_classes_only, _Markers()
+        self._names, self._in_classes_only = names or {}, in_classes_only
         self._described: dict[int, tuple[object, str, Reach]] = {}
         self._classes: dict[int, tuple[type, str, _Walk]] = {}
         self._collected: Reach | None = None
@@ -94,6 +101,8 @@ class Describer:
         if type(value) in _SCALARS:
             return _scalar(value)
         if type(value) in (dict, set, list, tuple) and not value:
+            if self._collected is not None and value != ():
+                self._collected.objects.append(value)
             return f"empty {type(value).__name__}"
         if id(value) not in self._described:
             try:
@@ -115,18 +124,9 @@ class Describer:
         finally:
             self._collected = outer
 
-    @contextlib.contextmanager
-    def numbering_markers(self) -> Iterator[None]:
-        """Tell apart the objects met in this block that have nothing but an identity, there and wherever they recur."""
-        self._markers.open = True
-        try:
-            yield
-        finally:
-            self._markers.open = False
-
     def _describe(self, value: object) -> tuple[str, Reach]:
         # A walk only names the classes that it meets. Each is described apart and once, whatever led to it.
-        walk = _Walk({} if self._in_classes_only else self._names, self._markers)
+        walk = _Walk({} if self._in_classes_only else self._names)
         text = walk.text(value)
         pending, classes = walk.classes, {}
         while pending:
@@ -145,27 +145,17 @@ class Describer:
 
     def _class(self, cls: type) -> tuple[str, "_Walk"]:
         if id(cls) not in self._classes:
-            walk = _Walk(self._names, self._markers)
+            walk = _Walk(self._names)
             self._classes[id(cls)] = (cls, walk.class_members(cls), walk)
+            walk.reach.objects = list(filter(_is_data, walk.reach.objects))
         return self._classes[id(cls)][1:]
 
 
-class _Markers:
-    def __init__(self) -> None:
-        self.open = False
-        self._numbers: dict[int, tuple[int, object]] = {}
-
-    def number(self, marker: object) -> int | None:
-        if self.open:
-            self._numbers.setdefault(id(marker), (len(self._numbers), marker))
-        return self._numbers.get(id(marker), (None,))[0]
-
-
 class _Walk:
-    def __init__(self, names: Mapping[int, str], markers: _Markers) -> None:
+    def __init__(self, names: Mapping[int, str]) -> None:
         self.classes: list[type] = []
         self.reach = Reach()
-        self._names, self._markers = names, markers
+        self._names = names
         self._seen: MutableMapping[int, tuple[int, object]] = {}
 
     def text(self, value: Any) -> str:
@@ -184,6 +174,8 @@ class _Walk:
         if len(self._seen) > MAX_VALUES:
             raise Uncacheable(f"the trace can read over {MAX_VALUES:,} objects")
         self._seen[id(value)] = (len(self._seen), value)
+        if kind not in _WITHOUT_IDENTITY:
+            self.reach.objects.append(value)
         text = self._compound(value, kind)
         return text if len(text) <= _LONGEST_TEXT else f"{kind.__name__} #{digest(text)}"
 
@@ -193,11 +185,14 @@ class _Walk:
             self.classes += cls.__bases__
             patches = foreign_functions(vars(cls))
             forward = getattr(vars(cls).get("forward"), "__qualname__", "")  # It may be another layer's.
+            if issubclass(cls, torch.nn.Module | torch.Tensor):
+                patches |= objects.class_settings(cls)
             changes = patches or forward or registrations
             return cls.__qualname__ + forward + self._join((patches, registrations)) if changes else ""
         if not objects.can_change(cls):
             return ""
-        return digest(self._join((cls, cls.__bases__, type(cls), objects.class_members(cls), registrations)))
+        as_tree = values.tree_registration(cls)
+        return digest(self._join((cls, cls.__bases__, type(cls), objects.class_members(cls), registrations, as_tree)))
 
     def _compound(self, value: Any, kind: type) -> str:
         if kind is FunctionType:
@@ -223,7 +218,8 @@ class _Walk:
         if (operator := values.operator_name(value)) is not None:
             self.reach.operators.add(operator.partition(".")[0])
             return f"operator {operator}"
-        if issubclass(kind, _WATCHED_INSTEAD) or str(kind.__module__).startswith(_OWN_MODULES):
+        is_watched = issubclass(kind, _WATCHED_INSTEAD) and not issubclass(kind, io.StringIO | io.BytesIO)
+        if is_watched or str(kind.__module__).startswith(_OWN_MODULES):
             return kind.__name__
         if kind.__module__ == "typing" or issubclass(kind, sympy.Basic):
             return f"{kind.__name__} {value}"  # Type hints and sympy's expressions fill in attributes as they are used.
@@ -239,7 +235,7 @@ class _Walk:
         elif objects.has_native_state(kind):
             content = self.text(objects.native_state(value))
         else:
-            content = "" if fields else f"marker {self._markers.number(value)}"
+            content = ""
         return f"{self.text(kind)}({content}; {self._pairs(fields.items())})"
 
     def _items(self, container: Any) -> str:
@@ -260,7 +256,7 @@ class _Walk:
             return self._join(members)
         described = []
         for member in members:
-            branch = _Walk(self._names, _Markers())
+            branch = _Walk(self._names)
             branch.classes, branch._seen = self.classes, collections.ChainMap({}, self._seen)
             described.append((branch.text(member), branch.reach))
         described.sort(key=lambda pair: pair[0])
@@ -277,7 +273,7 @@ class _Walk:
             # A decorator of torch's, such as no_grad, holds the user's function in its closure.
             return f"{module}.{code.co_name}({self._join(cells)})"
         parts = [code, module, function.__name__, function.__defaults__, function.__kwdefaults__, cells]
-        parts.append(objects.attributes(function))
+        parts += [objects.attributes(function), objects.annotations(function.__annotations__)]
         if not module:  # No probe can find these globals.
             names = sorted({name for inner in nested_codes(code) for name in inner.co_names})
             parts += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
@@ -295,6 +291,7 @@ class _Walk:
     def _module(self, module: ModuleType) -> str:
         name = registered_name(vars(module))
         if values.is_operator_namespace(module):
+            self.reach.namespaces.add(vars(module).get("name", ""))
             return f"module {module.__name__}"
         if name and (is_toolchain(name) or is_installed(vars(module).get("__file__") or "")):
             self.reach.libraries[name] = module
@@ -312,6 +309,10 @@ class _Walk:
 
     def _join(self, items: Iterable[object]) -> str:
         return ",".join([self.text(item) for item in items])
+
+
+def _is_data(member: object) -> bool:
+    return not callable(member) and not hasattr(type(member), "__get__")
 
 
 def _scalar(value: Any) -> str:

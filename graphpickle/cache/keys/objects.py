@@ -5,6 +5,7 @@ import contextvars
 import copyreg
 import functools
 import re
+import struct
 import threading
 import weakref
 from _abc import _get_dump
@@ -19,6 +20,10 @@ from graphpickle.cache.keys.origins import is_toolchain
 from graphpickle.cache.keys.torch_private import values
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_PLAIN_DATA = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset, type(None), torch.dtype)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+# C types that pickle refuses, and whose state tells a trace nothing.
+_STATELESS = re.compile(r"\w*[lL]ock|\w+_descriptor|method-wrapper|_tuplegetter|PyCapsule|instancemethod|_abc_data")
 # What Python and libraries work out from the rest of a class, often on first use, or that says where it stands.
 _DERIVED_MEMBER = re.compile(
     r"_abc_impl|_is_protocol|_value2member_map_|_hashable_values_|__pydantic_\w+"
@@ -54,11 +59,21 @@ def _is_incidental(name: str, value: object) -> bool:
 def class_members(cls: type) -> dict[str, Any]:
     members = {
         name: value
-        for name, value in sorted(vars(cls).items())
+        for name, value in vars(cls).items()
         if not _DERIVED_MEMBER.fullmatch(name) and name not in values.CLASS_COUNTERS
     }
-    annotations = vars(cls).get("__annotations__")
-    return members | {"__annotations__": list(annotations) if isinstance(annotations, dict) else []}
+    return members | {"__annotations__": annotations(vars(cls).get("__annotations__"))}
+
+
+def annotations(table: object) -> str:
+    """As text, since following them would describe much that no trace touches."""
+    return _ADDRESS.sub("", repr(table)) if isinstance(table, dict) and table else ""
+
+
+def class_settings(cls: type) -> dict[str, Any]:
+    """The public members of a class that are plain data."""
+    members = vars(cls).items()
+    return {name: value for name, value in members if not name.startswith("_") and type(value) in _PLAIN_DATA}
 
 
 def module_members(module: ModuleType) -> dict[str, Any]:
@@ -66,7 +81,8 @@ def module_members(module: ModuleType) -> dict[str, Any]:
     return {
         name: value
         for name, value in sorted(vars(module).items())
-        if name in ("__getattr__", "__version__") or not (name.startswith("__") or values.is_dynamo_global(name))
+        if name in ("__getattr__", "__version__", "__all__", "__doc__")
+        or not (name.startswith("__") or values.is_dynamo_global(name))
     }
 
 
@@ -132,6 +148,8 @@ def native_state(value: Any) -> object:
         return value.gi_code, value.gi_frame and (value.gi_frame.f_lasti, value.gi_frame.f_locals)
     if isinstance(value, threading.local):
         return vars(value)
+    if isinstance(value, struct.Struct):
+        return value.format
     if isinstance(value, weakref.ref):
         return value()
     if isinstance(value, contextvars.ContextVar):
@@ -140,8 +158,8 @@ def native_state(value: Any) -> object:
         reducer = copyreg.dispatch_table.get(kind)
         state = reducer(value) if reducer else value.__reduce_ex__(4)
     except Exception:
-        if is_toolchain(kind.__module__) and not values.is_torch_type(kind) and not hasattr(kind, "__iter__"):
-            return None  # a lock or a descriptor
+        if is_toolchain(kind.__module__) and _STATELESS.fullmatch(kind.__name__):
+            return None
         raise Uncacheable(f"the trace can read a {_name(kind)}, whose state is hidden") from None
     if isinstance(state, str):
         return state

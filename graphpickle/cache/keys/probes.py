@@ -50,7 +50,6 @@ class Prober:
             "global": self._global,
             "every global of": lambda name: describe(self.module(name)),
             "members of": self._members_of,
-            "which are one object among": self._sameness,
             "source file of": lambda name: _file_digest(str(self.module(name).__file__)),
             "version of": lambda name: str(vars(self.module(name)).get("__version__")),
             "file": _file_digest,
@@ -63,6 +62,9 @@ class Prober:
             "number of threads": lambda _: str(torch.get_num_threads()),
             "contents of": self._contents_of,
             "tensors that share memory": self._sharing,
+            "objects that are one": self._sameness,
+            "operators in": self._operators_in,
+            "logger": lambda name: repr(content_of(logging.getLogger(name))),
         }
         self._observed: Parts = {}
         self._word_lists: dict[str, Words] = {}
@@ -85,9 +87,12 @@ class Prober:
 
     def left_out(self, probe: Probe) -> list[Any]:
         """What the descriptions of a probe, or of the given parts of a title, met and did not describe in full."""
+        return self.reach_of(probe).left_out
+
+    def reach_of(self, probe: Probe) -> Reach:
         if probe[0] != GIVEN:
             self(probe)
-        return self.reaches[probe].left_out if probe in self.reaches else []
+        return self.reaches.get(probe) or Reach()
 
     def subjects(self, kind: str) -> list[str]:
         """Those that have been observed."""
@@ -127,7 +132,7 @@ class Prober:
         module_name, _, name = subject.partition(":")
         module = self.module(module_name)
         if is_toolchain(module_name):
-            return self._toolchain_member(module, name)
+            return self._toolchain_member(module, name, is_named=True)
         value = vars(module).get(name, _ABSENT)
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
             return f"module {value.__name__}"  # What is read from it has probes of its own.
@@ -138,14 +143,17 @@ class Prober:
         fallbacks = [builtin if is_planted else None, vars(module).get("__getattr__"), type(module)]
         return f"undefined {self.describe(fallbacks)}"
 
-    def _toolchain_member(self, module: ModuleType, name: str) -> str:
+    def _toolchain_member(self, module: ModuleType, name: str, is_named: bool = False) -> str:
         """The versions settle functions, classes and submodules, some of which appear only when they are first used."""
         is_computed = type(module) is not ModuleType and not values.is_operator_namespace(module)
         value = getattr(module, name, None) if is_computed else vars(module).get(name)
+        if isinstance(value, ModuleType):
+            is_settled = is_toolchain(value.__name__) and vars(value).get("__spec__") is not None
+            return "None" if is_settled or values.is_operator_namespace(value) else f"module {value.__name__}"
+        # A table may be one of the tracer's own, so it counts only where the user's code asks for just that one.
+        is_plain = is_immutable(value) or value is sys.argv or (is_named and type(value) in (list, dict, set))
         is_foreign = is_foreign_function(value) or not is_toolchain(type(value).__module__)
-        if is_immutable(value) or value is sys.argv or (is_foreign and not isinstance(value, ModuleType)):
-            return self.describe(value)
-        return self.describe(None)
+        return self.describe(value) if is_plain or is_foreign else "None"
 
     def _members_of(self, subject: str) -> str:
         """The plain values of an installed module that a trace held as a value, and whatever else it had a word for."""
@@ -157,10 +165,6 @@ class Prober:
         members = objects.module_members(module)
         counted = {key: value for key, value in members.items() if key in words or is_immutable(value)}
         return self.describe({key: value for key, value in counted.items() if not loads_lazily(module, value)})
-
-    def _sameness(self, subject: str) -> str:
-        places = (place.partition(":") for place in subject.split())
-        return str(values.first_of_each(*(vars(self.module(module))[name] for module, _, name in places)))
 
     def _remembered_answers(self, subject: str) -> str:
         """For each call that the trace may have made. One that it worked out itself need not be remembered."""
@@ -183,6 +187,14 @@ class Prober:
         holders = json.loads(subject.partition(" | ")[2])
         tensors = [item for holder in holders for item in self.left_out(tuple(holder)) if torch.is_tensor(item)]
         return digest(repr((values.first_of_each(*tensors), values.shared_memory(*tensors))))
+
+    def _sameness(self, subject: str) -> str:
+        reaches = [self.reach_of(tuple(holder)) for holder in json.loads(subject.partition(" | ")[2])]
+        return digest(repr(values.first_of_each(*(item for reach in reaches for item in reach.objects))))
+
+    def _operators_in(self, namespace: str) -> str:
+        names = [name for name in operators.custom_names() if not namespace or name.startswith(f"{namespace}::")]
+        return self.describe(sorted(names))
 
 
 def content_of(item: object) -> object:

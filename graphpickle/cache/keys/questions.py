@@ -20,7 +20,7 @@ _ABOUT_PATHS = r"l?exists|is(file|dir|link)|get(size|[amc]time)|(real|abs)path"
 _STANDARD = re.compile(
     rf"(genericpath|posixpath|ntpath):({_ABOUT_PATHS})|glob:glob|shutil:which|importlib\.util:find_spec"
     r"|importlib\.metadata:version|platform:[a-z]\w+|getpass:getuser|tempfile:gettempdir|_socket:gethostname"
-    r"|(posix|nt):(getcwd|cpu_count|uname|gete?[ug]id)"
+    r"|(posix|nt):(getcwd|cpu_count|uname|gete?[ug]id)|sys:get(recursionlimit|switchinterval|_int_max_str_digits)"
 )
 _PATH_METHODS = {"exists": "exists", "is_file": "isfile", "is_dir": "isdir"}
 _IMPORTING = "importlib.util:find_spec"  # It imports the parents of a dotted name.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from graphpickle.cache.keys import Uncacheable, memos, words
-from graphpickle.cache.keys.describe import CHECKPOINT_NAMES, Describer, Reach, is_immutable
+from graphpickle.cache.keys.describe import CHECKPOINT_NAMES, Describer, Reach
 from graphpickle.cache.keys.indexes import GIVEN, Parts, Probe
 from graphpickle.cache.keys.mentions import Mention, mentions, strings_in
 from graphpickle.cache.keys.origins import (
@@ -53,6 +53,8 @@ class Reads:
         self.operators: set[str] = set()
         self.reads_elements = False
         """Whether the trace may have read the elements of a real tensor."""
+        self.loggers: set[str] = set()
+        """Those that the code looked up by name."""
         self.holds_group = False
         """Whether inlined code has a process group or a mesh at hand."""
         self._problem: str | None = None
@@ -60,7 +62,6 @@ class Reads:
         self._unimported: list[tuple[Mention, CodeType]] = []
         self._imports: set[str] = set()
         self._sees_imports = False
-        self._objects: dict[str, object] = {}
         self._remembered: dict[str, dict[str, str]] = {}
         for reach in list(prober.reaches.values()):
             self._note_memos(reach)
@@ -123,7 +124,9 @@ class Reads:
 
     def passes_on(self, module: ModuleType) -> None:
         """The trace holds a module as a value, so it may read anything in it."""
-        if name := registered_name(vars(module)):
+        if values.is_operator_namespace(module):
+            self.add_afterwards(("operators in", vars(module).get("name", "")))
+        elif name := registered_name(vars(module)):
             self.add(("every global of", name))
 
     def calls(self, graph: torch.fx.GraphModule) -> None:
@@ -162,10 +165,6 @@ class Reads:
         self._add_reached()
         self._pin_code()
         self._add_contents(live)
-        if len(self._objects) > 1:
-            self.observed["which are one object among", " ".join(self._objects)] = str(
-                values.first_of_each(*self._objects.values())
-            )
         # Importing may define operators and fill in modules, so a look-up does it first.
         return dict(sorted(self.observed.items(), key=lambda item: item[0][0] != "import of"))
 
@@ -178,10 +177,16 @@ class Reads:
 
     def _follow(self, module: ModuleType, mention: Mention, code: CodeType) -> None:
         """Add a probe for each step of a mention that leads out of a module."""
-        for name in mention.names:
+        for position, name in enumerate(mention.names):
             owner = registered_name(vars(module))
-            if owner is None or values.is_operator_namespace(module):
+            if values.is_operator_namespace(module):
+                if len(mention.names) == position + 1:  # The namespace is passed on.
+                    self.add_afterwards(("operators in", name))
+                return
+            if owner is None:
                 return  # What led to it has described all of it.
+            if name in ("__dict__", "__getattribute__"):
+                break
             place, value = f"{owner}:{name}", vars(module).get(name)
             if value is sys.modules:
                 self._sees_imports = True
@@ -194,8 +199,6 @@ class Reads:
                 self.add_afterwards(("global", place))
             else:
                 self.add(("global", place))
-                if not (is_immutable(value) or callable(value) or isinstance(value, ModuleType)):
-                    self._objects[place] = value
             if not isinstance(value, ModuleType):
                 return
             module = value
@@ -216,6 +219,8 @@ class Reads:
         for name in sorted(self._imports):
             if not is_toolchain(name) and name != "__main__":
                 self.observed["import of", name] = "possible" if sys.modules.get(name) else self._failed_import(name)
+        for name in sorted(self.loggers) if not _READS_LOG_LEVEL.isdisjoint(self.names) else ():
+            self.add(("logger", name))
         if self._sees_imports:
             self.add(("imported modules", self.word_list(strings_only=True)))
         if self.inlined or "ops" in self.names:
@@ -237,6 +242,8 @@ class Reads:
             count, reach = len(self.observed), self.reach()
             for name in sorted(filter(operators.is_custom, reach.operators | self.operators)):
                 self.add(("operator", name))
+            for name in sorted(reach.namespaces) if self.executed else ():
+                self.add(("operators in", name))
             for name in reach.libraries if self.executed else ():
                 self.add(("members of", name + self.word_list()))
         for place in sorted(reach.memoized) if self.executed else ():
@@ -285,6 +292,9 @@ class Reads:
                 self.add(("contents of", f"{holder[1].partition(' | ')[0]} | {json.dumps([*holder, positions])}"))
             if any(map(torch.is_tensor, left_out)):
                 holders.append(holder)
+        if self.executed:
+            with_objects = [holder for holder in self.holders() if self.prober.reaches[holder].objects]
+            self.add(("objects that are one", f" | {json.dumps(with_objects)}"))
         if holders and self.executed:
             self.add(("tensors that share memory", f" | {json.dumps(holders)}"))
 

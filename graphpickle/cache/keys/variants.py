@@ -57,7 +57,8 @@ class Variants:
             recipes = unpack_index(index.body)
             for recipe in recipes:  # These change what the other probes see.
                 self._observe({probe: text for probe, text in recipe.items() if probe[0] == PREPARATION})
-            for recipe in recipes:
+            # Oldest first, so that a program meets its variants in the order in which it once made them.
+            for recipe in reversed(recipes):
                 parts = self._observe(recipe)
                 name = self.name_of(parts)
                 if name not in tried and _UNREADABLE not in parts.values():
@@ -67,7 +68,7 @@ class Variants:
                             self._remember(parts)
                         yield Match(name, found, parts)
                 changes = _differences(recipe, {**self._prober.given, **parts})
-                if fewest is None or len(changes) < fewest:
+                if fewest is None or len(changes) <= fewest:
                     fewest = len(changes)
                     self.reasons = changes or ["the entry was evicted, has expired or cannot be used"]
 

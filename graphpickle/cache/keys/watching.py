@@ -9,6 +9,7 @@ import cProfile
 import gc
 import importlib
 import io
+import logging
 import os
 import re
 import sys
@@ -35,16 +36,19 @@ _PURE_MODULES = frozenset(
     "weakrefset lzma bz2 zoneinfo".split()
 )
 _IMPURE_FUNCTIONS = frozenset(
-    "input __subclasses__ now today utcnow start_new_thread start_joinable_thread get_objects get_referrers".split()
+    "input __subclasses__ now today utcnow start_new_thread start_joinable_thread get_objects get_referrers isenabled "
+    "getcontext localeconv setlocale getrecursionlimit getswitchinterval get_int_max_str_digits".split()
 )
-_PURE_FUNCTIONS = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex", "sleep", "strerror"})
+_PURE_FUNCTIONS = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex", "sleep", "strerror", "text_encoding"})
 _OPENS_UNSEEN = frozenset({"fromfile", "from_file"})
 _WRITING = frozenset({"write", "writelines", "flush", "isatty", "fileno", "close", "__exit__", "__enter__"})
-_OTHER_THREADS = re.compile(r"threading:(start|join|wait)|(queue|concurrent\.futures[\w.]*|multiprocessing\.pool):\w+")
+_OTHER_THREADS = re.compile(
+    r"threading:(start|join|wait|current_thread)|(queue|concurrent\.futures[\w.]*|multiprocessing\.pool):\w+"
+)
 _IMPORT, _IMPORT_BY_NAME = _find_and_load.__code__, importlib.import_module.__code__  # type: ignore[attr-defined]
 _ENVIRON = type(os.environ)
 _ENVIRON_CODES = (_ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__, _ENVIRON.__len__.__code__)
-_QUIET_LIBRARIES = ("logging", "warnings", "linecache", "tqdm", "importlib._bootstrap", "_frozen_importlib", "sympy")
+_QUIET_LIBRARIES = ("logging", "warnings", "tqdm", "sympy")
 
 
 class Watcher:
@@ -100,6 +104,8 @@ class Watcher:
             return self._in_users_code
         if code is _IMPORT or code is _IMPORT_BY_NAME:
             return self._in_import
+        if code is logging.getLogger.__code__:
+            return self._in_logger_lookup
         if any(code is known for known in _ENVIRON_CODES):
             return self._in_environ
         if ranks.is_query(module, code.co_name):
@@ -165,6 +171,10 @@ class Watcher:
             if frame.f_code is _IMPORT_BY_NAME and isinstance(argument, ModuleType) and frame.f_code not in self.folded:
                 self.reads.passes_on(argument)
 
+    def _in_logger_lookup(self, frame: FrameType, event: str, logger: Any) -> None:
+        if event == "return" and logger and frame.f_back and frame.f_back.f_code in self.reads.executed:
+            self.reads.loggers.add(logger.name)
+
     def _in_threading(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and self._is_for_model(frame):
             self.reads.refuse("the traced code runs part of its work in another thread or process")
@@ -217,7 +227,7 @@ class Watcher:
             self._files[id(file)] = file
             if "r" in file.mode or "+" in file.mode:
                 self.reads.add(("file", os.fsdecode(name)))
-        elif method not in _WRITING and (name is not None or not self.reads.executed):
+        elif method not in _WRITING and not isinstance(file, io.StringIO | io.BytesIO):
             self.reads.refuse("the traced code reads from a file that was already open")
 
     def _is_for_model(self, frame: FrameType) -> bool:
@@ -226,7 +236,7 @@ class Watcher:
         for caller in _stack(frame):
             module = str(caller.f_globals.get("__name__"))
             if caller.f_code in self.reads.executed:
-                return not _is_incidental(frame if caller is frame else outermost.f_back or caller)
+                return not _is_incidental(frame)
             if caller is not frame:
                 if not _is_library(module):
                     break
@@ -274,7 +284,7 @@ def _is_pure(function: Any, module: str) -> bool:
     name = function.__name__
     if module.partition(".")[0] not in sys.stdlib_module_names:
         return name not in _OPENS_UNSEEN and "safe_open" not in function.__qualname__
-    if "safe_open" in function.__qualname__:
+    if "safe_open" in function.__qualname__ or (module == "_pickle" and name.startswith("load")):
         return False
     return name in _PURE_FUNCTIONS or (module.lstrip("_") in _PURE_MODULES and name not in _IMPURE_FUNCTIONS)
 

@@ -116,7 +116,13 @@ class BackendStandIn:
 
     def __init__(self, backend: Backend) -> None:
         self.compiler_name = self.__name__ = backend.compiler.compiler_name
-        self.reset = backend.compiler.reset
+        self.reset, self._compiler = backend.compiler.reset, backend.compiler
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self._compiler,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "BackendStandIn":
+        return self
 
 
 @dataclasses.dataclass

@@ -5,7 +5,7 @@ A stored entry says only which checks there are. They are built on the live valu
 
 import weakref
 from collections.abc import Callable, Iterable
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -220,7 +220,10 @@ class _Tree:
 
     def _distinct(self, subject: str) -> None:
         """Those that were one object have a check of their own."""
-        by_id = {id(self._paths.value(path)): path for path in checks.paths_in(subject) if self._is_argument(path)}
+        paths = [path for path in checks.paths_in(subject) if self._is_argument(path)]
+        by_id = {
+            id(self._paths.value(path)): path for path in paths if type(self._paths.value(path)) is not FunctionType
+        }
         if len(by_id) > 1:
             paths = list(by_id.values())
             install_no_tensor_aliasing_guard(list(map(self._manager, paths)), paths, ["distinct objects"], None)

@@ -78,6 +78,7 @@ def helpers() -> dict[str, Any]:
         "is_none": lambda value: value is None,
         "placement": lambda spec: (spec.mesh, spec.placements, spec.shard_order, spec.tensor_meta.dtype),
         "shared_memory": values.shared_memory,
+        "folded": tensors.folded,
         "guarded_part": _guarded_part,
         "hook_flags": lambda flags, hooks: tuple(number in flags for number in hooks),
         "pin_parameters": optimizers.pin_parameters,
@@ -123,8 +124,10 @@ class Translator:
         found = [("condition", self._portable(condition)) for condition in conditions]
         return [*found, ("overlap of inputs", of_paths(self._tensors))] if mutates_inputs else found
 
-    def unguarded(self, words: str) -> Iterator[Probe]:
+    def unguarded(self, words: str, names: set[str]) -> Iterator[Probe]:
         """For each value that Dynamo wrapped: what no guard says of it, and the names that it lacks."""
+        for name in filter(names.__contains__, tensors.FOLDED):
+            yield from (("description of", f"folded({path}, {name!r})") for path in self._tensors)
         guarded = {guard.name for guard in self._attempt.guards}
         for name, (value, tracker) in self._attempt.wrapped.items():
             if not has_root(name) and "__import__" not in name:
@@ -223,6 +226,7 @@ class Translator:
         elif type(value) is FunctionType:
             yield "object", f"{path}.__code__"
             yield "globals of", path
+            self._singletons[path] = None
             if self._part_that_counts(path, value) == path:
                 yield "description of", path
         else:

@@ -52,6 +52,13 @@ class Converter:
             return trace() if self.is_whole else Outcome()  # Dynamo passes over these, and fullgraph says why.
         return self._convert(Frame(frame, frame_state, trace, self))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A compiled module pickles with its callback. That becomes torch's own, and so carries no secret."""
+        return copy.copy, (self.inner,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Converter":
+        return self
+
     def _clone_with_backend(self, splitter: Any) -> "Converter":
         """Dynamo calls this under DistributedDataParallel, with a backend that splits a graph at each bucket."""
         return Converter(self.inner, self._convert, splitter)

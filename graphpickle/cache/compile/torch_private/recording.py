@@ -97,6 +97,7 @@ class Recording:
 
     def _may_fold(self, value: Any) -> None:
         """Dynamo calls some functions while it traces, and answers others from what it knows."""
+        self._reads.strings.update(_names_behind(value))
         self._reads.holds_group |= values.is_mesh_or_group(value)
         if callable(value) and (routine := questions.routine_in(value)) is not None:
             if hasattr(routine, "__code__"):
@@ -113,6 +114,15 @@ class Recording:
     def _prepares(self, frame: FrameType, event: str, result: object) -> None:
         if event == "return" and (result is not None or frame.f_code is optimizers.READS_GROUPS):
             self.preparations[optimizers.preparation(frame, result)] = None
+
+
+def _names_behind(value: Any) -> list[str]:
+    """Those that are looked for although no code spells them: an operator's namespace, and a protocol's members."""
+    if issubclass(type(value), ModuleType):
+        return [value.name] if values.is_operator_namespace(value) and "name" in vars(value) else []
+    if not issubclass(type(value), type) or not vars(value).get("_is_protocol"):
+        return []
+    return [name for base in value.__mro__[:-1] for name in (*vars(base), *vars(base).get("__annotations__", ()))]
 
 
 def constant_in(tracker: Any) -> object:

@@ -8,7 +8,21 @@ from graphpickle.cache.keys.torch_private import values
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
-_INFERRED_MARKS = ("_dynamo_weak_dynamic_indices", "_dynamo_propagated")
+FOLDED = (
+    "is_leaf",
+    "grad_fn",
+    "_base",
+    "_is_view",
+    "retains_grad",
+    "_version",
+    "storage_offset",
+    "is_pinned",
+    "is_shared",
+)
+"""What Dynamo reads off an input without a guard."""
+
+_PASSED_ON = "_dynamo_propagated"  # by a compiled graph to its outputs
+_WEAK = "_dynamo_weak_dynamic_indices"  # the same on older versions, but also what maybe_mark_dynamic sets
 
 
 def fixed_geometry(
@@ -37,9 +51,16 @@ def shape_marks_fit(tensor: torch.Tensor, traced: tuple[str, ...]) -> bool:
     """A tensor without marks may use any variant. One that the user has marked needs a variant for just those marks."""
     if not tensor.__dict__:
         return True
-    present = values.shape_marks(tensor)
-    asked = [[mark for mark in side if not mark.startswith(_INFERRED_MARKS)] for side in (present, traced)]
+    present = [mark for mark in values.shape_marks(tensor) if not mark.startswith(_PASSED_ON)]
+    asked = [[mark for mark in side if not mark.startswith((_PASSED_ON, _WEAK))] for side in (present, traced)]
     return set(present) <= set(traced) and (not asked[0] or asked[0] == asked[1])
+
+
+def folded(tensor: torch.Tensor, name: str) -> object:
+    value = getattr(tensor, name)
+    if name in ("grad_fn", "_base"):
+        return type(value).__name__
+    return value() if callable(value) else value
 
 
 def module_entries(value: object) -> list[str]:

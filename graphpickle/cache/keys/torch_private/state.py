@@ -97,6 +97,7 @@ def backend_flags() -> dict[str, object]:
                 flags[f"backend flag {name.removeprefix('_get_')}"] = repr(read())
             except (TypeError, RuntimeError):  # It takes arguments, or this build lacks the backend.
                 continue
+    flags["dtypes of autocast"] = tuple(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES))
     einsum: Any = torch.backends.opt_einsum
     return flags | {"opt_einsum": (einsum.enabled, einsum.strategy), "anomaly detection": torch.is_anomaly_enabled()}
 

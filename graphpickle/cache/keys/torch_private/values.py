@@ -138,6 +138,11 @@ def is_dynamo_global(name: str) -> bool:
     return bool(_DYNAMO_GLOBAL.match(name))
 
 
+def tree_registration(cls: type) -> object:
+    node = pytree.SUPPORTED_NODES.get(cls)
+    return node and (node.flatten_fn, node.unflatten_fn)
+
+
 def is_mesh_or_group(value: object) -> bool:
     return type(value).__name__ in ("DeviceMesh", "ProcessGroup") and is_torch_type(type(value))
 
