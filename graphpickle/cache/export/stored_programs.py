@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 
 import msgpack
+import numpy
 import torch
 from torch.export import ExportedProgram
 
@@ -13,6 +14,7 @@ from graphpickle.cache.export.request import Request
 from graphpickle.cache.export.torch_private import set_constants
 from graphpickle.cache.keys import Uncacheable
 from graphpickle.cache.keys.indexes import Probe
+from graphpickle.cache.keys.probes import Prober
 from graphpickle.cache.keys.torch_private import values
 from graphpickle.cache.payloads import load_trusting
 from graphpickle.cache.stores.store import Found
@@ -20,20 +22,14 @@ from graphpickle.errors import MetadataWarning
 from graphpickle.options import Options
 from graphpickle.pickler import Trusted, dumps, loads
 
+Place = tuple[str, str, int, bool]
+"""A probe, a position, and whether the constant is another tensor on the memory of what stands there."""
+
 
 def pack(program: ExportedProgram, request: Request, holders: Iterable[Probe], seconds: float) -> bytes:
-    """A constant's place is a probe that met it, and its position among what that probe's descriptions left out."""
-    met = [(item, [*holder, at]) for holder in holders for at, item in enumerate(request.prober.left_out(holder))]
-    live = [(item, place) for item, place in met if isinstance(item, torch.Tensor)]
-    places = {id(tensor): place for tensor, place in reversed(live)}
-    bound = {name: places.get(id(value)) for name, value in program.constants.items()}
+    live = _LiveValues(request.prober, holders)
+    bound = {name: live.place_of(name, value) for name, value in program.constants.items()}
     made_by_trace = {name: value for name, value in program.constants.items() if not bound[name]}
-    storages = {id(tensor.untyped_storage()) for tensor, _ in live}
-    for name, value in made_by_trace.items():
-        if not isinstance(value, torch.Tensor):
-            raise Uncacheable(f"its constant {name} is a live {type(value).__name__}, which a hit could only copy")
-        if id(value.untyped_storage()) in storages:
-            raise Uncacheable(f"its constant {name} is a view of a live tensor")
     values.refuse_live_objects(program.graph_module)
     if unknown := program.state_dict.keys() - request.tensors.keys():
         raise Uncacheable(f"the model has no tensor named {min(unknown)}")
@@ -59,12 +55,66 @@ def unpack(found: Found, request: Request, trusted: Trusted) -> tuple[ExportedPr
     if not isinstance(program, ExportedProgram):
         raise TypeError("it holds no exported program")
     constants = {
-        name: request.prober.left_out((place[0], place[1]))[place[2]] if place else program.constants[name]
+        name: _live_value(request.prober, *place) if place else program.constants[name]
         for name, place in dict(bound).items()
     }
     set_constants(program, constants)
     program.example_inputs = (request.args, request.kwargs)
     return program, float(seconds)
+
+
+class _LiveValues:
+    """The tensors and arrays that the key's descriptions met. A place is a probe and a position among its objects."""
+
+    def __init__(self, prober: Prober, holders: Iterable[Probe]) -> None:
+        self._by_identity: dict[int, Place] = {}
+        self._by_view: dict[tuple[object, ...], Place] = {}
+        self._storages: set[int] = set()
+        self._arrays: list[numpy.ndarray] = []
+        for holder in holders:
+            for position, item in enumerate(prober.reach_of(holder).objects):
+                if isinstance(item, torch.Tensor):
+                    self._by_identity.setdefault(id(item), (*holder, position, False))
+                    self._storages.add(id(item.untyped_storage()))
+                    if type(item) in (torch.Tensor, torch.nn.Parameter):
+                        self._by_view.setdefault(_view_of(item), (*holder, position, True))
+                elif type(item) is numpy.ndarray and item.dtype.kind in "biufc":
+                    self._arrays.append(item)
+                    strides = tuple(stride // item.itemsize for stride in item.strides)
+                    self._by_view.setdefault(
+                        (item.ctypes.data, item.shape, strides, f"torch.{item.dtype}"), (*holder, position, True)
+                    )
+
+    def place_of(self, name: str, constant: object) -> Place | None:
+        """None for a tensor that the trace made."""
+        if not isinstance(constant, torch.Tensor):
+            raise Uncacheable(f"its constant {name} is a live {type(constant).__name__}, which a hit could only copy")
+        if id(constant) in self._by_identity:
+            return self._by_identity[id(constant)]
+        if type(constant) is not torch.Tensor or not constant.numel() or constant.is_meta:
+            return None
+        if _view_of(constant) in self._by_view:
+            return self._by_view[_view_of(constant)]
+        memory = numpy.empty(0)
+        if constant.is_cpu:
+            memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(constant.untyped_storage()).numpy()
+        is_in_array = any(numpy.may_share_memory(memory, array) for array in self._arrays)
+        if is_in_array or id(constant.untyped_storage()) in self._storages:
+            raise Uncacheable(f"its constant {name} is a view of a live tensor or array")
+        return None
+
+
+def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), str(tensor.dtype)
+
+
+def _live_value(prober: Prober, kind: str, subject: str, position: int, is_alias: bool) -> torch.Tensor:
+    value = prober.reach_of((kind, subject)).objects[position]
+    if isinstance(value, numpy.ndarray):
+        return torch.from_numpy(value)
+    if not isinstance(value, torch.Tensor):
+        raise TypeError("it binds a constant to something that is no tensor")
+    return value.data if is_alias else value
 
 
 def value_differences(stored: ExportedProgram, fresh: ExportedProgram) -> list[str]:

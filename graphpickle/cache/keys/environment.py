@@ -31,6 +31,7 @@ def environment(describe: Describer, compiled: bool) -> dict[str, str]:
         "hardware": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} #{_processor_features()}",
         "accelerators": repr(state.accelerators()),
         "patches to torch": describe(patches.patched_functions()),
+        "substitutes for Dynamo": describe(patches.substitutes()),
         "patches to Tensor": describe(torch.Tensor),
         "kernels registered for ATen": describe(operators.overrides_of_aten()),
     }

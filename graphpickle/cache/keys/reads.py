@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Collection
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -57,6 +57,7 @@ class Reads:
         """Those that the code looked up by name."""
         self.holds_group = False
         """Whether inlined code has a process group or a mesh at hand."""
+        self._run: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._problem: str | None = None
         self._afterwards: dict[Probe, None] = {}
         self._unimported: list[tuple[Mention, CodeType]] = []
@@ -81,6 +82,7 @@ class Reads:
 
     def runs(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Note code whose reads nothing guards."""
+        self._run[id(code), id(namespace)] = (code, namespace)
         module = self.executed[code] = registered_name(namespace)
         found = self._note_words(code, namespace)
         if module and not _READS_OWN_GLOBALS.isdisjoint(code.co_names):
@@ -94,16 +96,19 @@ class Reads:
                 self._follow(sys.modules[module], mention, code)
         self.after_import()
 
+    def has_run(self, frame: FrameType | None) -> bool:
+        """By identity, since equal code in another module reads other globals."""
+        return frame is not None and (id(frame.f_code), id(frame.f_globals)) in self._run
+
     def interprets_unguarded(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        if code not in self.executed and not is_toolchain(namespace.get("__name__")):
+        if (id(code), id(namespace)) not in self._run and not is_toolchain(namespace.get("__name__")):
             self.inlines(code, namespace)
             self.runs(code, namespace)
-            self.reads_elements = True
 
     def inlines(self, code: CodeType, namespace: dict[str, Any]) -> None:
         if is_toolchain(namespace.get("__name__")) or code.co_filename.startswith(_PACKAGE):
             self.names.update(code.co_names)
-        elif code not in self.inlined:
+        else:
             module = self.inlined[code] = registered_name(namespace)
             for mention in self._note_words(code, namespace):
                 # Dynamo does not guard against a new global that hides a builtin.

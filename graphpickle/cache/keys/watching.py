@@ -24,7 +24,7 @@ import torch
 from graphpickle.cache.keys import Uncacheable, questions
 from graphpickle.cache.keys.origins import is_toolchain, registered_name
 from graphpickle.cache.keys.reads import Reads
-from graphpickle.cache.keys.torch_private import ranks, state, tracers
+from graphpickle.cache.keys.torch_private import ranks, state, tracers, values
 
 Listener = Callable[[FrameType, str, Any], None]
 """Takes the arguments of a profiling hook."""
@@ -114,6 +114,8 @@ class Watcher:
             return self._in_question
         if _OTHER_THREADS.fullmatch(f"{module}:{code.co_name}"):
             return self._in_threading
+        if any(code is known for known in tracers.CALL_OPERATOR):
+            return self._in_operator_call
         if code is tracers.RECORD_OPERATOR:
             return self._in_recorded_operator
         if tracers.may_read_elements(module):
@@ -122,13 +124,15 @@ class Watcher:
 
     def _in_users_code(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
-            if frame.f_code in self.reads.executed:
+            # Dynamo runs the user's code only to get a constant, and gives it real tensors.
+            self.reads.reads_elements |= tracers.folds_constant(frame.f_back)
+            if self.reads.has_run(frame):
                 return
             if self._is_tracers_own(frame):
                 self._listeners[id(frame.f_code)] = None
             elif not _is_incidental(frame):
                 self.reads.runs(frame.f_code, frame.f_globals)
-        elif event == "c_call" and frame.f_code in self.reads.executed:
+        elif event == "c_call" and self.reads.has_run(frame):
             module = _home_of(argument)
             if module.startswith("torch") or isinstance(getattr(argument, "__self__", None), torch.Tensor):
                 self._calls_torch(argument)
@@ -141,7 +145,7 @@ class Watcher:
         if code.co_name != "<module>" and (registered_name(frame.f_globals) or os.path.isfile(code.co_filename)):
             return False
         is_described = any(code in reach.codes for reach in self.reads.prober.reaches.values())
-        return not is_described and caller is not None and caller.f_code not in self.reads.executed
+        return not is_described and not self.reads.has_run(caller)
 
     def _in_library(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call" and not _is_pure(argument, module := _home_of(argument)) and self._is_for_model(frame):
@@ -172,7 +176,7 @@ class Watcher:
                 self.reads.passes_on(argument)
 
     def _in_logger_lookup(self, frame: FrameType, event: str, logger: Any) -> None:
-        if event == "return" and logger and frame.f_back and frame.f_back.f_code in self.reads.executed:
+        if event == "return" and logger and self.reads.has_run(frame.f_back):
             self.reads.loggers.add(logger.name)
 
     def _in_threading(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -189,7 +193,15 @@ class Watcher:
 
     def _in_tensor_method(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call" and tracers.reads_elements(argument):
-            self.reads.reads_elements = True
+            callers = (
+                caller for caller in _stack(frame) if not tracers.may_read_elements(caller.f_globals.get("__name__"))
+            )
+            caller = next(callers, None)
+            self.reads.reads_elements |= caller is None or self.reads.has_run(caller) or self._is_for_model(caller)
+
+    def _in_operator_call(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and self.reads.has_run(frame.f_back):
+            self.reads.operators.add(str(values.operator_name(frame.f_locals["self"])).partition(".")[0])
 
     def asks(self, question: str) -> None:
         if question.startswith("torch"):
@@ -235,7 +247,7 @@ class Watcher:
         outermost = frame
         for caller in _stack(frame):
             module = str(caller.f_globals.get("__name__"))
-            if caller.f_code in self.reads.executed:
+            if self.reads.has_run(caller):
                 return not _is_incidental(frame)
             if caller is not frame:
                 if not _is_library(module):

@@ -62,6 +62,7 @@ _ALSO_BY_TYPE = _TYPES | {"SEQUENCE_LENGTH", "TUPLE_ITERATOR_LEN", "LIST_REVERSE
 _WITHOUT_IDENTITY = (int, float, complex, str, bytes, tuple, frozenset, type(None), torch.Tensor)
 _HOOKS = "|".join(sorted(HOOK_TABLES))
 _HOOK_TABLE = re.compile(rf".*(\.({_HOOKS})|\['({_HOOKS})'\])")
+_HOOK_FLAG = re.compile(r"(.*_hooks_(?:with_kwargs|always_called)(?:'\])?)\[\d+\]")
 _HOOK_NUMBER = re.compile(rf"list\((\w+\.)*keys\(({_HOOK_TABLE.pattern})\)\)\[\d+\]")
 
 
@@ -133,7 +134,9 @@ class Translator:
             if not has_root(name) and "__import__" not in name:
                 continue  # The trace made it.
             path, is_guarded = self._portable(name), name in guarded
-            if is_immutable(value):
+            if _HOOK_FLAG.fullmatch(path):
+                yield self._membership(path.rpartition("[")[0], None)
+            elif is_immutable(value):
                 if not is_guarded and constant_in(tracker) is not ... and not _HOOK_NUMBER.fullmatch(path):
                     yield "description of", path
             elif _HOOK_TABLE.fullmatch(path):
@@ -166,6 +169,9 @@ class Translator:
             attribute: Any = source if isinstance(source, AttrSource) else source.base
             source, arguments["attr"] = attribute.base, attribute.member
         path = self._portable(source.name)
+        if flag := _HOOK_FLAG.fullmatch(path):
+            yield self._membership(flag[1], None)
+            return
         value = self._paths.value(path)
         if rule in _ALSO_BY_TYPE:
             yield from self._class(path, type(value), "type of")

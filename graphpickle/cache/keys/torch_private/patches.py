@@ -3,6 +3,7 @@
 Only modules that are imported are searched: nobody can have changed the others.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import dict_version
+from torch._dynamo.variables.functions import PolyfilledFunctionVariable
 
 from graphpickle.cache.keys.origins import foreign_functions, is_foreign_function, is_toolchain, is_users
 from graphpickle.cache.keys.torch_private.operators import is_custom
@@ -45,6 +47,13 @@ def _search(name: str, namespace: dict[str, Any]) -> tuple[dict[str, Any], list[
         classes = [value for value in members if issubclass(type(value), type) and value.__module__ == name]
         _searched[name] = (version, patches, classes)
     return _searched[name][1:]
+
+
+def substitutes() -> list[tuple[str, object]]:
+    """What the user has told Dynamo to trace in the place of a C function."""
+    handlers = PolyfilledFunctionVariable._get_polyfill_handlers().items()
+    found = [(repr(getattr(original, "__qualname__", "")), inspect.unwrap(stand_in)) for original, stand_in in handlers]
+    return sorted((pair for pair in found if is_foreign_function(pair[1])), key=lambda pair: pair[0])
 
 
 def compiler_registrations(operators: set[str]) -> list[tuple[str, object]]:

@@ -15,6 +15,7 @@ from graphpickle.cache.keys.torch_private import state
 INTERPRET = InstructionTranslatorBase.run.__code__
 """Dynamo interprets code without running it. `self` in this frame is the interpreter of one function."""
 RECORD_OPERATOR = proxy_tensor.proxy_call.__code__
+CALL_OPERATOR = (torch._ops.OpOverload.__call__.__code__, torch._ops.OpOverloadPacket.__call__.__code__)
 QUESTIONS = re.compile(
     r"torch(\.(?!_dynamo|_inductor|fx|compiler|jit|onnx|overrides)[\w.]+)?"
     r":(_?(is|are|has|get|current)_\w+|\w+_(enabled|available|count)|version|initial_seed)"
@@ -24,6 +25,8 @@ BINDINGS = "torch._C"
 """Its functions call their module "torch"."""
 
 _READING = frozenset({"tolist", "numpy", "data_ptr", "untyped_storage", "_to_dlpack"})
+_AROUND_TENSOR_METHODS = {"torch._tensor", "torch._tensor_str", "torch.overrides", "torch.utils._device"}
+_AROUND_TENSOR_METHODS |= {"torch._export.non_strict_utils", "torch.fx.experimental.proxy_tensor"}
 _SUSPENDING = frozenset({"_unset_dispatch_mode", "_pop_torch_dispatch_stack"})
 
 
@@ -50,8 +53,13 @@ def depends_on_data(frame: FrameType) -> bool:
     return torch.Tag.data_dependent_output in frame.f_locals["func"].tags
 
 
-def may_read_elements(module: str) -> bool:
-    return module in ("torch._tensor", "torch._tensor_str", "torch._export.non_strict_utils")
+def folds_constant(caller: FrameType | None) -> bool:
+    return caller is not None and str(caller.f_globals.get("__name__")).startswith("torch._dynamo.variables")
+
+
+def may_read_elements(module: object) -> bool:
+    """Whether a module holds methods of Tensor, or a mode that passes calls on to them."""
+    return module in _AROUND_TENSOR_METHODS
 
 
 def reads_elements(function: Any) -> bool:
