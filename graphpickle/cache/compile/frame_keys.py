@@ -123,12 +123,13 @@ def recipe_of(
         reads.passes_on(module)
     if any(value is sys.modules for value, _ in attempt.wrapped.values()):
         reads.add(("imported modules", reads.word_list(strings_only=True)))
+    reads.include(graph.probes if graph else {})
     parts = reads.finish()
     for (kind, subject), text in parts.items():
         if kind == "condition" and text != "True":
             raise Uncacheable(f"the guard {subject} cannot be checked outside Dynamo")
     preparations = {(PREPARATION, added.replaced_in(expression)): "done" for expression in recording.preparations}
-    parts = {**preparations, **parts, **(graph.probes if graph else {})}
+    parts = {**preparations, **parts}
     is_whole_call = hooking.is_entry(frame.code) and attempt.reached_the_end
     return parts, StoredFrame(
         code, graph.name if graph else None, live_tensors, is_whole_call, frame.sizes_seen(), seconds

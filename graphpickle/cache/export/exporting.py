@@ -102,7 +102,7 @@ class _Export:
     def _store(self, program: ExportedProgram, reads: Reads, seconds: float) -> ExportedProgram:
         try:
             reads.calls(program.graph_module)
-            parts = reads.finish(live={id(value) for value in program.constants.values() if torch.is_tensor(value)})
+            parts = reads.finish([value for value in program.constants.values() if isinstance(value, torch.Tensor)])
             body = stored_programs.pack(program, self._request, reads.holders(), seconds)
             self._variants.add(parts, body)
         except (Uncacheable, GraphPickleError) as error:

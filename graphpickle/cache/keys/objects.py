@@ -60,7 +60,9 @@ def class_members(cls: type) -> dict[str, Any]:
     members = {
         name: value
         for name, value in vars(cls).items()
-        if not _DERIVED_MEMBER.fullmatch(name) and name not in values.CLASS_COUNTERS
+        if not _DERIVED_MEMBER.fullmatch(name)
+        and name not in values.CLASS_COUNTERS
+        and value is not vars(object).get(name, cls)  # Export leaves `object.__getattribute__` on a tensor subclass.
     }
     return members | {"__annotations__": annotations(vars(cls).get("__annotations__"))}
 

@@ -31,6 +31,7 @@ MADE_FAKE = "weights and inputs"
 """The title of the given tensors that the tracer replaces by fakes, so that their elements never count."""
 
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
+_ABOUT_OTHER_PROBES = ("objects that are one", "tensors that share memory", "contents of")
 _READS_OWN_GLOBALS = frozenset({"globals", "eval", "exec"})
 _READS_ANY_GLOBALS = frozenset({"__globals__", "f_globals", "getmodule", "__import__"})
 _READS_LOG_LEVEL = frozenset({"isEnabledFor", "getEffectiveLevel", "level", "disabled"})
@@ -62,7 +63,7 @@ class Reads:
         self._afterwards: dict[Probe, None] = {}
         self._unimported: list[tuple[Mention, CodeType]] = []
         self._imports: set[str] = set()
-        self._sees_imports = False
+        self._sees_imports = self._includes_run_code = False
         self._remembered: dict[str, dict[str, str]] = {}
         for reach in list(prober.reaches.values()):
             self._note_memos(reach)
@@ -144,6 +145,18 @@ class Reads:
                 if isinstance(item, torch.Tensor) and item.device.type not in ("cpu", "meta"):
                     self.add(("device", str(item.device)))
 
+    def include(self, parts: Parts) -> None:
+        """Take over what another trace within this one depends on, such as the backend's."""
+        for probe, text in parts.items():
+            if probe[0] in _ABOUT_OTHER_PROBES:  # Those are worked out again, over all the probes.
+                self._includes_run_code = True
+            else:
+                self.add(probe)
+                self.observed[probe] = text
+
+    def _has_run_code(self) -> bool:
+        return bool(self.executed) or self._includes_run_code
+
     def word_list(self, *, strings_only: bool = False) -> str:
         """Add the probe that holds the words of the trace, and return the end of a subject that refers to it."""
         hashes = words.packed(self.strings if strings_only else self.strings | self.names | {"__getattr__"})
@@ -157,8 +170,8 @@ class Reads:
             total.include(self.prober.reaches[probe])
         return total
 
-    def finish(self, live: Collection[int] = ()) -> Parts:
-        """Call this after the trace, and after adding all other probes. `live` has the ids of the tensors to bind."""
+    def finish(self, constants: Collection[torch.Tensor] = ()) -> Parts:
+        """Call this after the trace, and after adding all other probes. `constants` are those of an exported program."""
         if self._problem:
             raise Uncacheable(self._problem)
         for mention, code in self._unimported:
@@ -169,7 +182,7 @@ class Reads:
             self.add(probe)
         self._add_reached()
         self._pin_code()
-        self._add_contents(live)
+        self._add_contents(constants)
         # Importing may define operators and fill in modules, so a look-up does it first.
         return dict(sorted(self.observed.items(), key=lambda item: item[0][0] != "import of"))
 
@@ -247,11 +260,11 @@ class Reads:
             count, reach = len(self.observed), self.reach()
             for name in sorted(filter(operators.is_custom, reach.operators | self.operators)):
                 self.add(("operator", name))
-            for name in sorted(reach.namespaces) if self.executed else ():
+            for name in sorted(reach.namespaces) if self._has_run_code() else ():
                 self.add(("operators in", name))
-            for name in reach.libraries if self.executed else ():
+            for name in reach.libraries if self._has_run_code() else ():
                 self.add(("members of", name + self.word_list()))
-        for place in sorted(reach.memoized) if self.executed else ():
+        for place in sorted(reach.memoized) if self._has_run_code() else ():
             self._add_answers(place)
 
     def _add_answers(self, place: str) -> None:
@@ -279,14 +292,17 @@ class Reads:
                     f"a later process could not check that {code.co_name} in {code.co_filename} is unchanged"
                 )
 
-    def _add_contents(self, live: Collection[int]) -> None:
+    def _add_contents(self, constants: Collection[torch.Tensor]) -> None:
         """Key the content that descriptions left out, wherever the trace may have used it."""
         at_hand = self.names | self.strings
-        reads_elements = self.reads_elements or tracers.suspends_tracing(self.names)
+        bound = set(map(_memory_of, constants))
+        # A constant that the trace made, as `torch.tensor([...])` does, may hold elements that C++ has read.
+        made = bound.difference(_memory_of(item) for item in self.reach().left_out if isinstance(item, torch.Tensor))
+        reads_elements = self.reads_elements or bool(made) or tracers.suspends_tracing(self.names)
 
         def counts(item: object) -> bool:
             if isinstance(item, torch.Tensor):
-                return bool(self.executed) and (reads_elements or id(item) not in live)
+                return self._has_run_code() and (reads_elements or _memory_of(item) not in bound)
             return not at_hand.isdisjoint(_READS_LOG_LEVEL if isinstance(item, logging.Logger) else CHECKPOINT_NAMES)
 
         holders = []
@@ -297,15 +313,19 @@ class Reads:
                 self.add(("contents of", f"{holder[1].partition(' | ')[0]} | {json.dumps([*holder, positions])}"))
             if any(map(torch.is_tensor, left_out)):
                 holders.append(holder)
-        if self.executed:
+        if self._has_run_code():
             with_objects = [holder for holder in self.holders() if self.prober.reaches[holder].objects]
             self.add(("objects that are one", f" | {json.dumps(with_objects)}"))
-        if holders and self.executed:
+        if holders and self._has_run_code():
             self.add(("tensors that share memory", f" | {json.dumps(holders)}"))
 
     def holders(self) -> list[Probe]:
         """The probes and the given parts whose descriptions have a reach."""
         return [probe for probe in self.prober.reaches if probe[0] == GIVEN or probe in self.observed]
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return id(tensor.untyped_storage())
 
 
 def _awaits_submodule(module: ModuleType, mention: Mention) -> bool:

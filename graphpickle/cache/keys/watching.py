@@ -124,14 +124,14 @@ class Watcher:
 
     def _in_users_code(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
+            is_new = not self.reads.has_run(frame)
+            if is_new and self._is_tracers_own(frame):
+                self._listeners[id(frame.f_code)] = None
+                return
+            if is_new and not _is_incidental(frame):
+                self.reads.runs(frame.f_code, frame.f_globals)
             # Dynamo runs the user's code only to get a constant, and gives it real tensors.
             self.reads.reads_elements |= tracers.folds_constant(frame.f_back)
-            if self.reads.has_run(frame):
-                return
-            if self._is_tracers_own(frame):
-                self._listeners[id(frame.f_code)] = None
-            elif not _is_incidental(frame):
-                self.reads.runs(frame.f_code, frame.f_globals)
         elif event == "c_call" and self.reads.has_run(frame):
             module = _home_of(argument)
             if module.startswith("torch") or isinstance(getattr(argument, "__self__", None), torch.Tensor):

@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 import enum
+import importlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from graphpickle.cache.compile.torch_private.aliases import Aliases
 from graphpickle.cache.compile.torch_private.recording import Attempt
 from graphpickle.cache.keys import Uncacheable
 from graphpickle.cache.keys.describe import is_immutable
-from graphpickle.cache.keys.origins import code_digest, digest, nested_codes
+from graphpickle.cache.keys.origins import code_digest, digest, nested_codes, registered_name
 from graphpickle.cache.keys.torch_private import values
 
 _numbers = itertools.count()
@@ -41,6 +42,14 @@ class Continuation:
         if self.form == "maker":
             return lambda closure: FunctionType(generated, scope, name, None, closure)
         return generated if self.form == "code" else FunctionType(generated, scope, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Stands for the globals that Dynamo loads as a constant, to make an inner function."""
+
+    module: str | None
+    """None for the frame's own."""
 
 
 @dataclasses.dataclass
@@ -66,9 +75,15 @@ class Bytecode:
         renamed = {name: name if name.startswith("__import_") else f"__graphpickle_{number}_{name}" for name in bound}
         stored = SerializedCode.to_code_object(self.code)
         live = {code_digest(inner): inner for inner in nested_codes(original)[1:]}
+
+        def live_constant(constant: object) -> object:
+            if isinstance(constant, Scope):
+                return vars(importlib.import_module(constant.module)) if constant.module else scope
+            return live.get(code_digest(constant), constant) if isinstance(constant, CodeType) else constant
+
         code = stored.replace(
             co_names=tuple(renamed.get(name, name) for name in stored.co_names),
-            co_consts=tuple(live.get(code_digest(c), c) if isinstance(c, CodeType) else c for c in stored.co_consts),
+            co_consts=tuple(map(live_constant, stored.co_consts)),
             co_name=original.co_name,
             co_filename=original.co_filename,
             co_firstlineno=original.co_firstlineno,
@@ -91,9 +106,7 @@ def portable_bytecode(code: CodeType, original: CodeType, attempt: Attempt, adde
     """`code` takes the place of `original`."""
     if attempt.output.shape_env.specializations:
         raise Uncacheable("it is compiled again for each specialization of a size")
-    for constant in code.co_consts:
-        if not _is_portable(constant):
-            raise Uncacheable(f"the trace keeps a live {type(constant).__name__} as a constant")
+    constants = tuple(_portable(constant, attempt.output.global_scope) for constant in code.co_consts)
     used = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     used.update(name for rest in attempt.continuations for name in rest.co_names)
     graph_name, aliases, continuations = None, {}, {}
@@ -105,7 +118,9 @@ def portable_bytecode(code: CodeType, original: CodeType, attempt: Attempt, adde
         else:
             aliases[name] = added.expression_for(name)
     disables = getattr(attempt.output, "torch_function_subclass_inlined", False)
-    return Bytecode(SerializedCode.from_code_object(code), graph_name, aliases, continuations, disables)
+    return Bytecode(
+        SerializedCode.from_code_object(code.replace(co_consts=constants)), graph_name, aliases, continuations, disables
+    )
 
 
 def _continuation(value: Any, original: CodeType, attempt: Attempt) -> Continuation:
@@ -121,6 +136,14 @@ def _continuation(value: Any, original: CodeType, attempt: Attempt) -> Continuat
     if continued is not original:
         raise Uncacheable("its graph break lies in an inlined function (nested_graph_breaks)")
     return Continuation(offset, key, form)
+
+
+def _portable(constant: Any, scope: dict[str, Any]) -> object:
+    if type(constant) is dict and (constant is scope or registered_name(constant)):
+        return Scope(None if constant is scope else constant["__name__"])
+    if not _is_portable(constant):
+        raise Uncacheable(f"the trace keeps a live {type(constant).__name__} as a constant")
+    return constant
 
 
 def _is_portable(constant: object) -> bool:
