@@ -53,6 +53,8 @@ class _Trace:
 class FrameCache(BackendStandIn):
     """Dynamo asks `convert` about each frame, and calls this object as its backend. It does both under its own lock."""
 
+    __slots__ = ("_job", "_refused", "_trace")
+
     def __init__(self, job: Job) -> None:
         super().__init__(job.backend)
         self._job = job

@@ -171,7 +171,7 @@ class Reads:
         return total
 
     def finish(self, constants: Collection[torch.Tensor] = ()) -> Parts:
-        """Call this after the trace, and after adding all other probes. `constants` are those of an exported program."""
+        """Call this last, after the trace. `constants` are those of an exported program."""
         if self._problem:
             raise Uncacheable(self._problem)
         for mention, code in self._unimported:

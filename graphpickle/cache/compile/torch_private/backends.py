@@ -114,6 +114,9 @@ class Backend:
 class BackendStandIn:
     """What Dynamo asks of a backend besides calling it."""
 
+    # Dynamo copies a backend's `__dict__` into a wrapper of its own, which pickles with a compiled module.
+    __slots__ = ("__name__", "__weakref__", "_compiler", "compiler_name", "reset")
+
     def __init__(self, backend: Backend) -> None:
         self.compiler_name = self.__name__ = backend.compiler.compiler_name
         self.reset, self._compiler = backend.compiler.reset, backend.compiler

@@ -3,6 +3,7 @@
 import dataclasses
 import dis
 import enum
+import functools
 import importlib
 import itertools
 import weakref
@@ -40,7 +41,7 @@ class Continuation:
             code, next(lines, None) or code.co_firstlineno, self.offset, *self.key
         )
         if self.form == "maker":
-            return lambda closure: FunctionType(generated, scope, name, None, closure)
+            return functools.partial(FunctionType, generated, scope, name, None)  # Dynamo would trace a lambda.
         return generated if self.form == "code" else FunctionType(generated, scope, name)
 
 
