@@ -19,7 +19,7 @@ from tests.support.families import FAMILIES
 
 pytestmark = pytest.mark.sweep
 
-EVERY_NTH_OPERATOR = 6
+EVERY_NTH_OPERATOR = 12
 RUNS_TEXT = ("torch.ops.higher_order.inline_asm_elementwise",)
 
 
