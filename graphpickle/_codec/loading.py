@@ -12,8 +12,10 @@ from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.storage_loader import StorageLoader
 from graphpickle._codec.tensors.tensor_loader import build_tensors, decode_layouts
 from graphpickle._codec.torch_private.compilation import attach_links
-from graphpickle._codec.values.references import resolve_names
+from graphpickle._codec.values.references import ResolvedNames, resolve_names
+from graphpickle._format import schema
 from graphpickle._format.payload import Payload
+from graphpickle._torch import mkl
 from graphpickle._torch.modes import without_torch_function
 
 
@@ -28,6 +30,7 @@ def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[s
         left_out = read_metadata(decoder, only=None if request.meta else "val") if payload.has_metadata else {}
         for check in decoder.final_checks:
             check()
+        _pack_mkl_weights(decoder)
         for shell, links in origins.own_links(payload.container.checksum).items():
             attach_links(decoder.objects[shell], links)
         root = decoder.value(tables.root)
@@ -38,6 +41,14 @@ def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[s
         raise
     decoder.release()
     return root
+
+
+def _pack_mkl_weights(decoder: Decoder) -> None:
+    names = decoder.part(ResolvedNames)
+    if ("operator", mkl.LINEAR) in names or ("operator", f"{mkl.LINEAR}.default") in names:
+        for shell, _ in decoder.tables.each(schema.GraphModule):
+            with refusal_of("a weight that is packed for MKL", *TORCH_REFUSALS):
+                mkl.pack_again(decoder.objects[shell])
 
 
 def _decode_tensors(decoder: Decoder, payload: Payload, request: Request) -> None:

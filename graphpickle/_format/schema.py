@@ -530,7 +530,7 @@ class Placement(Leaf, tag="placement"):
     feature = COMPILER_VALUES
     cost = 20
     kind = One("str")
-    parts = Rest("str|int|float|none|size|symbolic|tensor", Effort.COPIED)
+    parts = Rest("str|int|float|none|size|tuple|symbolic|tensor", Effort.COPIED)
 
 
 # Annotations

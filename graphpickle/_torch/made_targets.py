@@ -3,7 +3,6 @@
 A description is a kind and plain values. Making one again never follows a name beyond a fixed set of torch's own.
 """
 
-import dataclasses
 import functools
 import importlib
 import operator
@@ -19,7 +18,7 @@ _NUMPY_MODULES = ("torch._numpy", "torch._numpy.fft", "torch._numpy.linalg", "to
 _NUMPY_SETTINGS = ("seed", "set_default_dtype")  # these change the whole process
 _OPERATORS = """abs add and_ eq floordiv ge getitem gt invert le lshift lt matmul mod mul ne neg not_ or_ pos pow rshift
     setitem sub truediv xor iadd iand ifloordiv ilshift imatmul imod imul ior ipow irshift isub itruediv ixor""".split()
-# Until torch 2.12, Dynamo hid the mesh and placements of these calls in a closure.
+# In torch 2.11, Dynamo hides the mesh and placements of these calls in a closure.
 _DTENSOR_CLOSURES = {
     "fn_with_prim_types": "from_local",
     "redistribute_fn_with_prim_types": "redistribute",
@@ -28,18 +27,16 @@ _DTENSOR_CLOSURES = {
 _MOST_MATCHED_NODES = 10_000
 
 
-@dataclasses.dataclass(eq=False)
 class DTensorCall:
     """Stands for one of those closures."""
 
-    method: str
-    args: tuple[object, ...]
-    kwargs: dict[str, object]
-
-    def __post_init__(self) -> None:
-        if self.method not in _DTENSOR_CLOSURES.values():
+    def __init__(self, method: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        if method not in _DTENSOR_CLOSURES.values():
             raise ValueError("a DTensor has no such method")
-        self.__name__ = self.method
+        self.method, self.args, self.kwargs = method, args, kwargs
+        # FX names a target in its code after these.
+        self.__name__ = "prim from_local" if method == "from_local" else f"prim_{method}"
+        self.__module__ = f"torch._dynamo.variables.{'torch' if method == 'from_local' else 'tensor'}"
 
     def __call__(self, tensor: torch.Tensor, **geometry: object) -> torch.Tensor:
         from torch.distributed.tensor import DTensor

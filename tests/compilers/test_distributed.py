@@ -10,6 +10,7 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 from torch._subclasses import FakeTensorMode
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed import _mesh_layout
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, placement_types
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
@@ -83,7 +84,7 @@ def test_a_slice_of_a_mesh_and_its_group_become_this_ranks():
         row, group, whole = gp.loads(payload)
         assert row == own["tp"] and row.mesh.tolist() == [2, 3]
         assert group is row.get_group() is own["tp"].get_group()
-        assert whole["all"].get_group() is own["all"].get_group()
+        assert whole.get_group("all") is own.get_group("all")
         assert gp.differences(whole, own) == []
 
 
@@ -119,6 +120,8 @@ def test_a_collective_names_this_ranks_group():
 
 
 def test_a_mesh_of_the_first_release_loads_on_its_own_rank_alone():
+    if not hasattr(_mesh_layout, "_FlatLayout"):
+        pytest.skip("the payload holds private classes that this torch lacks")
     payload = (FOLDER.parent / "compilers" / "first_release_dtensor.gpk").read_bytes()
     names = gp.untrusted_names(payload)
     with as_rank(0):
@@ -179,9 +182,11 @@ def test_parallel_graphs_need_no_trust_at_either_level(build, on_one_rank):
 
     def check(gm, inputs):
         levels.append(gm)
-        assert gp.untrusted_names(gp.dumps(gm)) == []
+        payload = gp.dumps(gm)
+        assert gp.untrusted_names(payload) == []
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            round_trip(gm)
+            elsewhere = gp.loads(payload)
+        assert (gp.differences(gm, elsewhere), elsewhere.code, gp.dumps(elsewhere)) == ([], gm.code, payload)
         return reloaded(gm, inputs)
 
     def backend(gm, inputs):

@@ -256,15 +256,12 @@ def sine(x):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_aot_compile(backend, tmp_path):
+    if backend == "aot_eager" and not hasattr(torch._dynamo.backends.debugging, "AOTEagerOutputCode"):
+        pytest.skip("this torch cannot save what aot_eager compiles")
     torch._dynamo.reset()
     x, path = torch.ones(2), tmp_path / "compiled"
     with torch._dynamo.config.patch(enable_aot_compile=True), gp.replace_torch_pickler():
-        try:
-            torch.compile(sine, backend=backend, fullgraph=True).aot_compile(((x,), {})).save_compiled_function(path)
-        except RuntimeError as error:
-            if "SerializableCallable" not in str(error):
-                raise
-            pytest.skip(f"this torch cannot save what {backend} compiles")
+        torch.compile(sine, backend=backend, fullgraph=True).aot_compile(((x,), {})).save_compiled_function(path)
         assert MAGIC in path.read_bytes()
         with path.open("rb") as file:
             assert torch.equal(torch.compiler.load_compiled_function(file)(x), sine(x))

@@ -17,7 +17,7 @@ import graphpickle as gp
 from tests.compilers.pipeline import Compiler, outcome, reloaded
 from tests.support.payloads import with_text_replaced
 from tests.support.processes import run_python
-from tests.support.round_trips import returning, round_trip
+from tests.support.round_trips import round_trip
 
 pytestmark = pytest.mark.filterwarnings("error::graphpickle.MetadataWarning")
 
@@ -81,6 +81,20 @@ def test_a_frozen_graph_with_fused_lowerings():
     assert gp.differences(plain, loaded) == []
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="this torch has no MKL")
+def test_a_weight_that_is_packed_for_mkl_is_right_wherever_it_loads():
+    weight, x = torch.randn(24, 36), torch.randn(16, 36)
+    root, graph = nn.Module(), torch.fx.Graph()
+    root.register_buffer("packed", torch.ops.mkl._mkl_reorder_linear_weight(weight, 16))
+    root.register_buffer("plain", weight)
+    args = graph.placeholder("x"), graph.get_attr("packed"), graph.get_attr("plain"), None, 16
+    graph.output(graph.call_function(torch.ops.mkl._mkl_linear.default, args))
+    gm = torch.fx.GraphModule(root, graph)
+    payload = gp.dumps(gm)
+    for loaded in [gp.loads(payload) for _ in range(4)]:
+        assert torch.equal(loaded(x), gm(x))
+
+
 def test_a_pipelines_split_module():
     from torch.distributed.pipelining import SplitPoint, pipeline
 
@@ -117,8 +131,15 @@ def test_effect_tokens():
     def function(a):
         return torch.linalg.cholesky(a) + torch.linalg.inv(a)
 
-    compiled = torch.compile(function, backend=aot_autograd(fw_compiler=reloaded))
+    def reload(gm, inputs):
+        codes.append(gm.code)
+        return reloaded(gm, inputs)
+
+    codes = []
+    compiled = torch.compile(function, backend=aot_autograd(fw_compiler=reload))
     torch.testing.assert_close(compiled(torch.eye(3) * 2), function(torch.eye(3) * 2))
+    if "with_effects" not in codes[0]:
+        pytest.skip("this torch drops linalg's checks")
     with pytest.raises(torch.linalg.LinAlgError):
         compiled(-torch.eye(3))
 
@@ -235,7 +256,9 @@ def test_opaque_objects(kind):
 
 
 def test_an_opaque_constant_cannot_bring_a_statement_into_the_code():
-    payload = gp.dumps(returning(Setting("1")))
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(abs, (Setting("1"),)))
+    payload = gp.dumps(graph)
     with pytest.raises(gp.InvalidPayloadError, match="expression"):
         gp.loads(with_text_replaced(payload, "1", "1)\nimport os\n(1"), trusted=[Setting])
 

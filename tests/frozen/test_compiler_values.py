@@ -33,6 +33,8 @@ def test_the_graph_runs():
 
 
 def test_example_values():
+    if not hasattr(torch.distributed.device_mesh, "_device_mesh_reconstruct_fn"):
+        pytest.skip("this torch makes no fake of a mesh")
     with as_rank(0, 4):
         mesh = cases.grid()
         nested, fake_mesh = load("examples")

@@ -56,7 +56,9 @@ def make_placement(kind: str, *values: Any) -> object:
 def _is_printable(field: object) -> bool:
     if isinstance(field, str):
         return field.isascii() and field.isidentifier()
-    return isinstance(field, int | float | torch.SymInt | torch.Size | None)
+    if isinstance(field, tuple):
+        return all(isinstance(size, int | torch.SymInt) for size in field)
+    return isinstance(field, int | float | torch.SymInt | None)
 
 
 def dtensor_parts(tensor: Any) -> tuple[object, ...]:

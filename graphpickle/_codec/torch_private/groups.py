@@ -99,6 +99,13 @@ def flattened_meshes(mesh: DeviceMesh) -> dict[str, DeviceMesh]:
     return mesh._flatten_mapping
 
 
+def add_flattened(root: DeviceMesh, flat: DeviceMesh) -> None:
+    layout: Any = flat._layout
+    if not hasattr(layout, "axes") and isinstance(layout.shape[0], int):  # torch 2.11 slices only by a bare number
+        flat._layout = type(layout)(layout.shape[0], layout.stride[0])
+    root._flatten_mapping.update(dict.fromkeys(flat.mesh_dim_names or (), flat))
+
+
 def make_mesh(
     device_type: str,
     ranks: Sequence[int],

@@ -8,6 +8,7 @@ from torch._library import opaque_object
 from torch._library.fake_class_registry import FakeScriptObject, maybe_to_fake_obj
 
 from graphpickle._codec.torch_private.script_objects import ScriptObjectWithoutData
+from graphpickle.errors import MissingNameError
 
 SCHEMA = torch._C.FunctionSchema
 _HOP_SCHEMA = "torch._higher_order_ops.schema"
@@ -33,6 +34,11 @@ def fake_object_parts(fake: FakeScriptObject) -> tuple[str, object, object]:
 def make_fake_object(mode: Any, class_name: str, real: object, stand_in: object) -> object:
     if real is None or isinstance(real, ScriptObjectWithoutData):
         return FakeScriptObject(opaque_object.FakeOpaqueObject() if stand_in is None else stand_in, class_name, real)  # type: ignore[arg-type]
+    if not isinstance(real, torch.ScriptObject) and opaque_object.get_opaque_obj_info(type(real)) is None:
+        raise MissingNameError(
+            f"{type(real).__qualname__} is not registered with torch as an opaque type",
+            remedy="Register it before loading, or load with the torch that saved it.",
+        )
     fake = maybe_to_fake_obj(mode, real)
     if stand_in is not None:  # tracing may have changed it since it was made from the real one
         object.__setattr__(fake, "wrapped_obj", stand_in)

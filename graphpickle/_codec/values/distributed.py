@@ -94,7 +94,7 @@ def _decode_mesh(
             flat = _make_mesh(device_type, ranks, flat_view, mesh)
         except ProcessGroupError:  # this process has not flattened those dimensions, and may never need to
             continue
-        groups.flattened_meshes(mesh).update(dict.fromkeys(flat.mesh_dim_names or (), flat))
+        groups.add_flattened(mesh, flat)
     return mesh
 
 

@@ -45,7 +45,7 @@ def _encode_fake_object(encoder: Encoder, fake: Any) -> Operand:
 def _decode_fake_object(decoder: Decoder, class_name: str, real: object, stand_in: object) -> object:
     if groups.is_initialized():
         groups.register_opaque_types()
-    with refusal_of("a fake object", *TORCH_REFUSALS, AttributeError, TypeError):  # its class is not registered
+    with refusal_of("a fake object", *TORCH_REFUSALS, AttributeError, TypeError):  # it has no fake class
         return opaque.make_fake_object(decoder.part(FakeWorld).mode(), class_name, real, stand_in)
 
 

@@ -185,6 +185,8 @@ def _comparison_for(cls: type) -> Comparison:
             return comparison
     if torch.distributed.is_available() and issubclass(cls, torch.distributed.ProcessGroup):
         return _by_parts(parts.group_parts)
+    if cls.__name__ == "DTensorSpec":  # Importing it would take a second.
+        return _by_parts(parts.dtensor_spec_parts)
     sympy = sys.modules.get("sympy")  # If it was never imported, this is none of its expressions.
     if sympy is not None and issubclass(cls, sympy.Basic):
         return symbols.compare_expressions

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from torch.utils._pytree import TreeSpec
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._torch import codegen, input_guards, printing, programs, provenance
+from graphpickle._torch import codegen, input_guards, mkl, printing, programs, provenance
 from graphpickle._torch.hooks import HOOK_KINDS
 from graphpickle.tools.compare.torch_private import ignored
 
@@ -36,7 +36,13 @@ def _is_scaffold(cls: type) -> bool:
 def children(module: nn.Module) -> dict[str, dict[str, object]]:
     """What a module has registered, repeats and None included."""
     tables: dict[str, Any] = {"parameters": module._parameters, "buffers": module._buffers, "children": module._modules}
-    return {what: dict(table.items()) for what, table in tables.items()}  # A scripted module's are not dicts.
+    members = {what: dict(table.items()) for what, table in tables.items()}  # A scripted module's are not dicts.
+    # Two packings of one weight differ in their bytes. The plain weight beside it is compared instead.
+    for weight in mkl.packed_weights(module.graph) if isinstance(module, fx.GraphModule) else ():
+        packed = module._buffers.get(weight.packed)
+        if packed is not None and packed.is_mkldnn:
+            members["buffers"][weight.packed] = "packed for MKL"
+    return members
 
 
 def module_parts(module: nn.Module) -> dict[str, object]:
@@ -118,6 +124,10 @@ def fake_object_parts(fake: FakeScriptObject) -> dict[str, object]:
 
 def group_parts(group: "torch.distributed.ProcessGroup") -> dict[str, object]:
     return {".group_name": group.group_name, ".size()": group.size(), ".rank()": group.rank()}
+
+
+def dtensor_spec_parts(spec: object) -> dict[str, object]:
+    return {f".{name}": value for name, value in vars(spec).items() if name != "_hash"}
 
 
 def mesh_parts(mesh: DeviceMesh) -> dict[str, object]:
