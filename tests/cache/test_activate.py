@@ -60,8 +60,9 @@ def through_module_compile(model):
         lambda model: compile_bound_earlier(model, backend="eager", dynamic=True),
         lambda model: torch.compile(nn.Sequential(model), backend="aot_eager"),
         through_module_compile,
+        lambda model: torch._dynamo.optimize("aot_eager")(model),
     ],
-    ids=["torch.compile", "decorator", "torch.compiler", "alias", "torch's own module", "Module.compile"],
+    ids=["torch.compile", "decorator", "torch.compiler", "alias", "torch's own module", "Module.compile", "Dynamo"],
 )
 def test_every_way_to_compile_goes_through_the_cache(compile_model, restart):
     for expected, traced in [((0, 1), 1), ((1, 0), 0)]:
@@ -236,6 +237,13 @@ def test_on_miss_raise_gives_the_reason_and_builds_nothing(restart, monkeypatch)
         cache.compile(Block(), options={"freezing": True})(X)
     assert cache.get("absent") is None and len(cache.entries()) == entries
     assert not counters["stats"]["unique_graphs"]
+
+
+def test_torchs_switch_for_all_caches_is_obeyed(restart, warnings_logged):
+    restart().compile(scaled, backend="eager")(X)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert torch.equal((cache := restart()).compile(scaled, backend="eager")(X), X * 2)
+    assert counts(cache) == (0, 0) and "force_disable_caches" in warnings_logged()[0]
 
 
 @pytest.mark.parametrize("arguments", [{"on_miss": "fail"}, {"verify": "yes"}], ids=str)

@@ -12,6 +12,7 @@ import zstandard
 from graphpickle.cache.compile.torch_private.backends import Backend, Bundle, CustomResult
 from graphpickle.cache.compile.torch_private.bytecode import Bytecode
 from graphpickle.cache.compile.torch_private.hooking import Skip
+from graphpickle.cache.keys.indexes import Parts
 from graphpickle.cache.keys.torch_private import values
 from graphpickle.cache.payloads import dump_bare_graph, load_bare_graph, load_trusting
 from graphpickle.pickler import dumps
@@ -25,6 +26,7 @@ class StoredGraph:
     """Apart, since it is not loaded if the graph is in use already."""
     conditions: str
     """What the result assumes of the symbolic sizes."""
+    probes: Parts
     mutates_inputs: bool
     lines: list[str]
     aten_lines: list[str] | None

@@ -111,7 +111,7 @@ class GraphLookup:
         return any(reach.codes for reach in self._prober.reaches.values())
 
     def _load(self, variants: Variants) -> CompiledGraph | None:
-        for name, found, parts in self._candidates(variants):
+        for name, found in self._candidates(variants):
             try:
                 stored: StoredGraph = artifacts.unpack(found.body)
             except Exception as error:
@@ -128,16 +128,17 @@ class GraphLookup:
                 log.warning("an entry of %s cannot be loaded and counts as a miss: %r", self._label, error)
                 continue
             backends.guard_sizes(stored.conditions, self._inputs)
-            probes = {probe: text for probe, text in parts.items() if probe[0] != _SIZES}
-            return CompiledGraph(run, self._live, name, probes, set(), stored.mutates_inputs, stored.seconds, True)
+            return CompiledGraph(
+                run, self._live, name, stored.probes, set(), stored.mutates_inputs, stored.seconds, True
+            )
         return None
 
-    def _candidates(self, variants: Variants) -> Iterator[tuple[str, Found, Parts]]:
+    def _candidates(self, variants: Variants) -> Iterator[tuple[str, Found]]:
         if self._expected:
             yield from (
-                (self._expected, found, {}) for found in self._job.policy.store.copies(self._expected, artifacts.KIND)
+                (self._expected, found) for found in self._job.policy.store.copies(self._expected, artifacts.KIND)
             )
-        yield from ((match.name, match.found, match.parts) for match in variants.search())
+        yield from ((match.name, match.found) for match in variants.search())
 
     def _difference_from(self, stored: StoredGraph) -> str | None:
         difference = _first_difference(stored.lines, self._lines)
@@ -151,9 +152,8 @@ class GraphLookup:
         runs_users_code = bool(self._prober.reaches[GIVEN, _GRAPH].codes) or any(
             map(operators.is_custom, reads.operators)
         )
-        # Watching slows a compiler down, so it is left out where only torch's own code can run.
-        asks_rank = state.is_distributed() and any(type(value) is not torch.Tensor for value in inputs)
-        watch = runs_users_code or asks_rank or self._reaches_users_code()
+        # Watching slows a compiler down, so it is left out where only torch's own code can run, and on one rank.
+        watch = runs_users_code or state.is_distributed() or self._reaches_users_code()
         overlap_guards, other_guards = backends.count_overlap_guards(), backends.guards_beyond_sizes(inputs)
         started = time.perf_counter()
         with Watcher(reads).watching() if watch else contextlib.nullcontext():
@@ -171,7 +171,9 @@ class GraphLookup:
                 _refuse_copies(backends.constants_in(form), reads)
                 conditions, result = backends.size_conditions(inputs), artifacts.pack_result(form)
                 artifacts.unpack_result(result, job.backend)  # An entry must load.
-            stored = StoredGraph(result, conditions, built.mutates_inputs, self._lines, aten_lines, seconds)
+            stored = StoredGraph(
+                result, conditions, built.probes, built.mutates_inputs, self._lines, aten_lines, seconds
+            )
             # Only a frame's key covers such guards, so then only a frame may lead to the entry.
             listed = (overlap_guards, other_guards) == (
                 backends.count_overlap_guards(),

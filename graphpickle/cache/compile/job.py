@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 
-from graphpickle.cache.compile.torch_private.backends import Backend
+from graphpickle.cache.compile.torch_private.backends import Backend, require_caching
 from graphpickle.cache.keys import Uncacheable
 from graphpickle.cache.keys.environment import described_settings, environment
 from graphpickle.cache.keys.probes import Prober
@@ -21,6 +21,7 @@ class Job:
     splits_for_ddp: bool = False
 
     def give_surroundings(self, prober: Prober) -> None:
+        require_caching()
         describe = prober.describe
         with prober.giving("the surroundings") as parts:
             parts |= environment(describe, compiled=True) | described_settings(self.backend.arguments(), describe)

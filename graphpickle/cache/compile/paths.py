@@ -12,6 +12,7 @@ _ATTRIBUTE = re.compile(r"\.([^\W\d]\w*)$")
 _ITEM = re.compile(r"\[(?:'([^'\\]*)'|(\d+))\]$")
 _ROOT = re.compile(r"(?<![\w.'])(?:[LG]|builtins|module\('[\w.]+'\))(?![\w'])")
 _LOCALS = re.compile(r"(?<![\w.'])L\[")
+_PLACEHOLDER = re.compile(r"((?<![\w.])\0(?!\w))|\0")  # a whole operand, or else part of a longer name
 _GENERIC_ATTRIBUTE = re.compile(r"object\.__getattribute__\(x, '(\w+)'\)")
 
 
@@ -85,7 +86,7 @@ def _last_step(path: str) -> Step:
     if found := _ATTRIBUTE.search(path, max(path.rfind("."), 0)):
         return Step(path[: found.start()], "attribute", found[1])
     base = _operand(path)
-    rest = re.sub(rf"(?<![\w.]){re.escape(base)}(?!\w)", "x", path)
+    rest = _PLACEHOLDER.sub(lambda found: "x" if found[1] else base, path.replace(base, "\0"))
     if base == "L" or _LOCALS.search(rest):  # Several locals go into it.
         return Step("L", "function", _LOCALS.sub("x[", path))
     if rest == "type(x)":

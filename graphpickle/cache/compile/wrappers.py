@@ -1,6 +1,5 @@
 """What `GraphCache.compile` returns: a module for a module, and a function for anything else."""
 
-import builtins
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,7 +11,7 @@ from torch import nn
 from graphpickle.cache.compile.frames import FrameCache
 from graphpickle.cache.compile.job import Job
 from graphpickle.cache.compile.torch_private.backends import Backend
-from graphpickle.cache.compile.torch_private.hooking import compiled_entry
+from graphpickle.cache.compile.torch_private.hooking import compiled_call
 from graphpickle.cache.compile.torch_private.module import CompiledModule, original
 from graphpickle.cache.keys.environment import identify
 from graphpickle.cache.policy import Policy
@@ -44,16 +43,7 @@ def cached_compile(policy: Policy, model: Any, options: Mapping[str, Any]) -> An
         job = Job(policy, Backend.of(options), label, options.get("recompile_limit"))
     except RuntimeError as error:  # an unknown backend, mode or option
         raise UsageError(f"torch.compile refuses these arguments: {error}") from error
-    run = _compiled(job, model, options)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or torch.compiler.is_exporting()
-            or (args and type(args[0]) is torch.fx.Proxy)
-        ):
-            return model(*args, **kwargs)  # An outer trace takes in the original.
-        return run(model, args, kwargs)
+    call = _compiled(job, model, options)
 
     def bypassed(method: str) -> None:
         job.say_once(
@@ -71,21 +61,11 @@ def _compiled(job: Job, model: Any, options: Mapping[str, Any]) -> Callable[...,
     frames = FrameCache(job)
     unknown = sorted(name for name, value in options.items() if value and name not in _FRAME_ARGUMENTS)
     if not unknown:
-        return compiled_entry(
-            _globals_of(model), frames, frames.convert, bool(options.get("fullgraph")), options.get("dynamic")
-        )
+        return compiled_call(model, frames, frames.convert, bool(options.get("fullgraph")), options.get("dynamic"))
     job.say_once(str(job.label), f"is cached graph by graph, so Dynamo runs in every process: it has {unknown[0]}=")
     others = {name: value for name, value in options.items() if name not in ("backend", "mode", "options")}
     compiled = torch.compile(model, backend=frames, **others)
-    return lambda _, args, kwargs: compiled(*args, **kwargs)
-
-
-def _globals_of(model: Any) -> dict[str, Any]:
-    """Dynamo reaches the traced frame's globals directly, and others only if their module can be imported."""
-    function = model.forward if isinstance(model, nn.Module) else model
-    if not inspect.isroutine(function):
-        function = getattr(function, "func", type(function).__call__)
-    return getattr(inspect.unwrap(function), "__globals__", {"__name__": __name__, "__builtins__": builtins})
+    return lambda *args, **kwargs: compiled(*args, **kwargs)
 
 
 def _validate(model: Any, options: Mapping[str, Any]) -> None:

@@ -268,7 +268,7 @@ class _Walk:
         code, module = function.__code__, registered_name(function.__globals__)
         cells = [_cell_content(cell) for cell in function.__closure__ or ()]
         if module and module.startswith(_OWN_MODULES):  # To a trace, what this cache has compiled is the original.
-            return f"compiled({self.text(getattr(function, '__wrapped__', None))})"
+            return f"compiled({self.text(vars(function).get('__wrapped__'))})"
         if module and is_toolchain(module):
             # A decorator of torch's, such as no_grad, holds the user's function in its closure.
             return f"{module}.{code.co_name}({self._join(cells)})"

@@ -108,7 +108,7 @@ def _registrations(token: object) -> dict[int, list[str]]:
                 continue
             seen.add(id(base))
             pending.append(base)
-            if "_abc_impl" not in vars(base):
+            if not isinstance(base, abc.ABCMeta) or "_abc_impl" not in vars(base):
                 continue
             for member in filter(None, (reference() for reference in _get_dump(base)[0])):
                 # Each pair is noted on the side that is the user's: the other side's pairs vary with what is imported.

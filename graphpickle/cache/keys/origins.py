@@ -19,6 +19,9 @@ _CALLABLES = frozenset({FunctionType, functools.partial, staticmethod, classmeth
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _SITE_FOLDERS = ("site-packages", "dist-packages", os.path.basename(sysconfig.get_path("purelib")))
 
+_toolchain_scopes: dict[int, dict[str, Any]] = {}
+"""Globals that are known to be the toolchain's. Every key asks about thousands of its functions."""
+
 
 def is_installed(file: str) -> bool:
     return any(folder in _SITE_FOLDERS for folder in file.split(os.sep))
@@ -58,9 +61,17 @@ def foreign_functions(namespace: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def is_foreign_function(value: Any) -> bool:
-    while type(value) in _CALLABLES and type(value) is not FunctionType:
+    while type(value) is not FunctionType:
+        if type(value) not in _CALLABLES:
+            return False
         value = value.func if type(value) is functools.partial else value.__func__
-    return type(value) is FunctionType and not is_toolchain(registered_name(value.__globals__) or "torch")
+    scope = value.__globals__
+    if id(scope) in _toolchain_scopes:
+        return False
+    name = registered_name(scope)
+    if name and is_toolchain(name):
+        _toolchain_scopes[id(scope)] = scope
+    return name is not None and id(scope) not in _toolchain_scopes
 
 
 def stand_ins(namespace: Mapping[str, Any]) -> dict[str, str]:

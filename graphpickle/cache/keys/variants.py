@@ -5,6 +5,7 @@ needed. An entry's name is a hash of all that its probes observed, so a wrong or
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import hashlib
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from graphpickle.cache.keys.probes import PREPARATION, Prober
 from graphpickle.cache.stores.store import Found, Store
 
 _UNREADABLE = "unreadable"
+
+_locks: contextvars.ContextVar[tuple[contextlib.ExitStack, ...]] = contextvars.ContextVar("locks", default=())
 
 
 @dataclasses.dataclass
@@ -42,11 +45,15 @@ class Variants:
         otherwise compile one after the other.
         """
         before = self._local_index()
-        with self._store.building(entry_name(self.name_of({}), case), kind=self._kind):
-            if self._local_index() == before:
+        with contextlib.ExitStack() as lock:
+            lock.enter_context(self._store.building(entry_name(self.name_of({}), case), kind=self._kind))
+            if self._local_index() != before:
+                lock.close()
+            token = _locks.set((*_locks.get(), lock))
+            try:
                 yield
-                return
-        yield
+            finally:
+                _locks.reset(token)
 
     def search(self) -> Iterator[Match]:
         """Entries that fit, nearest copy first."""
@@ -110,6 +117,12 @@ class Variants:
             older = [recipe for index in copies for recipe in unpack_index(index.body)]
             body = pack_index([{**self._prober.given, **observed}, *older])
             self._store.write(self._index, kind, self._label, body, vouch=all(index.authentic for index in copies))
+
+
+def keep_nobody_waiting() -> None:
+    """Give up what this thread's `building` holds."""
+    for lock in _locks.get():
+        lock.close()
 
 
 def _differences(then: Parts, now: Parts) -> list[str]:

@@ -25,6 +25,7 @@ from graphpickle.cache.keys import Uncacheable, questions
 from graphpickle.cache.keys.origins import is_toolchain, registered_name
 from graphpickle.cache.keys.reads import Reads
 from graphpickle.cache.keys.torch_private import ranks, state, tracers, values
+from graphpickle.cache.keys.variants import keep_nobody_waiting
 
 Listener = Callable[[FrameType, str, Any], None]
 """Takes the arguments of a profiling hook."""
@@ -110,6 +111,8 @@ class Watcher:
             return self._in_environ
         if ranks.is_query(module, code.co_name):
             return self._in_rank_query
+        if ranks.is_collective(module, code.co_name):
+            return self._in_collective
         if questions.is_question(module, code.co_name):
             return self._in_question
         if _OTHER_THREADS.fullmatch(f"{module}:{code.co_name}"):
@@ -186,6 +189,12 @@ class Watcher:
     def _in_rank_query(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and state.is_distributed() and ranks.matters(frame):
             self.reads.add_afterwards(("rank", ""))
+
+    def _in_collective(self, frame: FrameType, event: str, argument: Any) -> None:
+        """The other ranks have to come here too, so they may neither wait for this build nor ever skip it."""
+        if event == "call" and ranks.communicates(frame):
+            self.reads.refuse(f"building it takes a collective call ({frame.f_code.co_name})")
+            keep_nobody_waiting()
 
     def _in_recorded_operator(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and tracers.depends_on_data(frame):

@@ -91,8 +91,6 @@ class Backend:
     def require_storable(self, graph: torch.fx.GraphModule) -> None:
         if self._inductor_settings.get("freezing", torch._inductor.config.freezing) and not torch.is_grad_enabled():
             raise Uncacheable("freezing builds the weights into the compiled code")
-        if torch.compiler.config.force_disable_caches:
-            raise Uncacheable("torch.compiler.config.force_disable_caches is set")
         refuse_live_objects(graph)
         for node in graph_nodes(graph):
             if node.op == "call_module":
@@ -201,6 +199,11 @@ def _load_eager_graph(payload: bytes) -> EagerGraph:
 class CustomResult:
     kind: Any
     data: bytes
+
+
+def require_caching() -> None:
+    if torch.compiler.config.force_disable_caches:
+        raise Uncacheable("torch.compiler.config.force_disable_caches is set")
 
 
 def storable_form(compiled: Any) -> Bundle | CustomResult | torch.fx.GraphModule:

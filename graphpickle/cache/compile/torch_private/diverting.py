@@ -44,19 +44,24 @@ def stop(diversion: Diversion) -> None:
             torch._dynamo.optimize = _replaced[0]
 
 
-def _optimize(*args: Any, **arguments: Any) -> Any:
-    optimize, compiler = _replaced[0], arguments.get("backend")
+def _optimize(backend: Any = "inductor", **arguments: Any) -> Any:
+    optimize = _replaced[0]
+    if not _diversions or arguments.get("disable") or not _is_for_the_user():
+        return optimize(backend, **arguments)
     wrappers = (torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper)
-    if not _diversions or not isinstance(compiler, wrappers) or arguments.get("disable") or not _is_for_the_user():
-        return optimize(*args, **arguments)
+    compiler = backend
+    if backend == "inductor":  # The program calls Dynamo itself.
+        compiler = torch._TorchCompileInductorWrapper(None, None, arguments.get("dynamic"))
+    elif not isinstance(backend, wrappers):
+        compiler = torch._TorchCompileWrapper(backend, None, None, arguments.get("dynamic"))
     diversion = _diversions[-1]
     if arguments.get("guard_filter_fn") or type(compiler) not in wrappers:
         diversion.forgo("it is compiled with the option guard_filter_fn or use_aoti")
-        return optimize(*args, **arguments)
+        return optimize(backend, **arguments)
     from graphpickle.cache.compile.torch_private.hooking import intercept
 
     frames = diversion.frame_cache(compiler, arguments.pop("recompile_limit", None))
-    context = optimize(*args, **{**arguments, "backend": frames})
+    context = optimize(frames, **arguments)
     intercept(context, frames.convert)
     if isinstance(compiler, torch._TorchCompileInductorWrapper) and hasattr(context, "compiler_config"):
         with torch._inductor.config.patch(compiler.config):  # torch's own way to this imports the whole compiler.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import code_framelocals_names
-from torch._C._dynamo.guards import install_no_tensor_aliasing_guard, install_object_aliasing_guard
+from torch._C._dynamo.guards import GlobalStateGuard, install_no_tensor_aliasing_guard, install_object_aliasing_guard
 from torch._dynamo.guards import GuardManagerType, GuardManagerWrapper
 
 from graphpickle.cache.compile import checks
@@ -65,10 +65,11 @@ class _Tree:
         }
 
     def finish(self) -> GuardManagerWrapper:
-        wrapper, died, modes = self._wrapper, self._died, state.mode_values()
+        wrapper, died, modes = self._wrapper, self._died, state.modes_beyond_dynamos()
         root: Any = wrapper.root
+        root.add_global_state_guard(GlobalStateGuard(), ["the global state of torch has changed"], None)
         root.add_lambda_guard(
-            lambda _: not died and state.mode_values() == modes and state.unusual_mode() is None,
+            lambda _: not died and state.modes_beyond_dynamos() == modes,
             ["a mode of torch has changed, or a tensor that the graph is bound to is gone"],
             None,
         )
@@ -95,6 +96,11 @@ class _Tree:
             )
         if step.base == "L" and step.kind == "item":
             return self._wrapper.root.framelocals_manager((step.argument, self._locals.index(step.argument)), *about)
+        if step.argument == "dict(x)" and step.base.endswith(".__dict__"):  # A class's dict need not be copied.
+            owner = step.base.removesuffix(".__dict__")
+            if isinstance(self._paths.value(owner), type):
+                self._type(owner)
+                return self._manager(owner).type_dict_manager(*about)
         parent, base = self._manager(step.base), self._paths.value(step.base)
         if step.kind == "function":
             return parent.lambda_manager(self._paths.function(step.argument), *about)

@@ -3,6 +3,7 @@
 Everything around that stays torch's own, such as stances, the look-up of guards and the steps of CUDA graphs.
 """
 
+import builtins
 import contextlib
 import copy
 import inspect
@@ -16,6 +17,8 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, _FrameActio
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
 from torch._dynamo.utils import orig_code_map
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.fx import Proxy
 from torch.nn.parallel import DistributedDataParallel
 
 from graphpickle.cache.keys.torch_private.tracers import hide_from_dynamo
@@ -27,6 +30,7 @@ Skip = tuple[int, int, bool]
 
 _TRACE_SETTINGS = {
     "skip_guards_on_constant_func_defaults": False,
+    "record_runtime_overhead": False,  # It adds two calls to every run, for one line in a profile.
     "assume_dunder_attributes_remain_unchanged": False,
     # Dynamo would count the variants of every wrapper of the same code. `Frame.is_at_limit` counts those of one.
     "recompile_limit": 1 << 20,
@@ -167,15 +171,23 @@ def is_entry(code: CodeType) -> bool:
     return code.co_filename == __file__ and code.co_name.startswith("cached_call")
 
 
-def compiled_entry(
-    scope: dict[str, Any], backend: Any, convert: Callable[[Frame], Outcome], fullgraph: bool, dynamic: bool | None
-) -> Callable[..., Any]:
-    """A compiled function of a model, its arguments and its keyword arguments, which runs in the model's `scope`.
+def _globals_of(model: Any) -> dict[str, Any]:
+    """Dynamo reaches the traced frame's globals directly, and others only if their module can be imported."""
+    function = model.forward if isinstance(model, torch.nn.Module) else model
+    if not inspect.isroutine(function):
+        function = getattr(function, "func", type(function).__call__)
+    return getattr(inspect.unwrap(function), "__globals__", {"__name__": __name__, "__builtins__": builtins})
 
-    With the model as an argument, its hooks, closure and defaults are guarded like any input. Dynamo keeps variants
-    and learns sizes by code, so each entry has its own.
+
+def compiled_call(
+    model: Any, backend: Any, convert: Callable[[Frame], Outcome], fullgraph: bool, dynamic: bool | None
+) -> Callable[..., Any]:
+    """A function that calls `model` from a frame of its own, the entry.
+
+    With the model as an argument of that frame, its hooks, closure and defaults are guarded like any input. Dynamo
+    keeps variants and learns sizes by code, so each entry has its own.
     """
-    entry = FunctionType(_call.__code__.replace(co_name=f"cached_call_{next(_numbers)}"), scope)
+    entry = FunctionType(_call.__code__.replace(co_name=f"cached_call_{next(_numbers)}"), _globals_of(model))
     context: Any = eval_frame.optimize(backend, nopython=fullgraph, dynamic=dynamic)
     intercept(context, convert)
     usual = context(entry)
@@ -188,10 +200,12 @@ def compiled_entry(
         finally:
             set_eval_frame(previous)
 
-    def run(*call: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or is_exporting() or (args and type(args[0]) is Proxy):
+            return model(*args, **kwargs)  # An outer trace takes in the original.
         if eval_frame._stance.stance in _WITHOUT_COMPILING and usual is not entry:
-            return context(despite_stance)(*call)
-        return usual(*call)
+            return context(despite_stance)(model, args, kwargs)
+        return usual(model, args, kwargs)
 
     hide_from_dynamo(despite_stance.__code__, with_callees=False)
     return run

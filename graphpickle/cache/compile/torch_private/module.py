@@ -48,10 +48,7 @@ class CompiledModule(nn.Module):
         for table in ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"):
             vars(self)[table] = vars(module)[table]
 
-        @functools.wraps(module.forward, updated=())
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return call(*args, **kwargs)
-
+        forward = functools.update_wrapper(call, module.forward, updated=())
         vars(self).update(_orig_mod=module, _wrap=wrap, _bypassed=bypassed, forward=forward)
 
     def __getattr__(self, name: str) -> Any:

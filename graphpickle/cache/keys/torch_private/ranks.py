@@ -7,18 +7,34 @@ difference.
 import dis
 import functools
 import math
+import re
 import sys
 from types import CodeType, FrameType
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._pytree import tree_leaves
 
 QUERIES = frozenset({"get_rank", "get_local_rank", "get_coordinate", "_sym_get_coordinate", "get_node_local_rank"})
 GROUP_MEMBERS = frozenset({"rank", "_rank", "_coordinate_on_dim"})
 """Code that names one of these may get the rank from a group or a mesh, with no call of Python's to show it."""
 
+_COLLECTIVE = re.compile(r"(monitored_)?barrier|all_\w+|(broadcast|gather|scatter|reduce|i?send|i?recv)\w*|new_group")
 _FOR_LOGS = ("logging", "torch._logging", "torch._dynamo.pgo", "torch._inductor.debug")
 
 
 def is_query(module: str, name: str) -> bool:
     return name in QUERIES and module.startswith("torch.distributed")
+
+
+def is_collective(module: str, name: str) -> bool:
+    return module == "torch.distributed.distributed_c10d" and bool(_COLLECTIVE.fullmatch(name))
+
+
+def communicates(collective: FrameType) -> bool:
+    """Whether the call is for real, rather than traced into a graph."""
+    arguments = tree_leaves(list(collective.f_locals.values()))
+    return not any(isinstance(value, torch.Tensor) and is_fake(value) for value in arguments)
 
 
 def matters(query: FrameType) -> bool:

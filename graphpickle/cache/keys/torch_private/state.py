@@ -37,6 +37,7 @@ _IRRELEVANT_SETTING = re.compile(
 _COMPILER_VARIABLES = ("CXX", "CC", "CXXFLAGS", "CFLAGS", "TORCH_CUDA_ARCH_LIST", "TRITON_F32_DEFAULT")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps", "privateuseone")
 _GLOBAL_HOOKS = [table for name, table in vars(nn_module).items() if re.fullmatch(r"_global_\w+ward_\w*hooks", name)]
+_DISTRIBUTED = torch.distributed.is_available() and torch.distributed.distributed_c10d
 _BACKEND_FLAG = re.compile(
     r"_get_(cudnn|cublas|cusparselt|miopen|mkldnn|onednn|nnpack|rocm|qengine|\w*sdp|\w+_preferred|deterministic)\w*"
 )
@@ -76,9 +77,31 @@ def modes() -> dict[str, object]:
     return {name: read() for name, read in _MODES.items()}
 
 
-def mode_values() -> list[object]:
-    """Cheap enough to read at every call."""
-    return [read() for read in _MODES.values()]
+def modes_beyond_dynamos() -> tuple[object, ...]:
+    """What `modes` and `unusual_mode` read and Dynamo's guard of the global state does not. It runs at every call."""
+    c = torch._C
+    return (
+        c._get_flash_sdp_enabled(),
+        c._get_mem_efficient_sdp_enabled(),
+        c._get_math_sdp_enabled(),
+        c._get_cudnn_sdp_enabled(),
+        torch.backends.mha._is_fastpath_enabled,
+        c._get_cudnn_enabled(),
+        c._get_mkldnn_enabled(),
+        c._get_fp32_precision_getter("cuda", "conv"),
+        c._get_fp32_precision_getter("mkldnn", "matmul"),
+        c._get_fp32_precision_getter("mkldnn", "conv"),
+        c.is_inference_mode_enabled(),
+        c._len_torch_dispatch_stack(),
+        c._len_torch_function_stack()
+        and [getattr(mode, "device", mode) for mode in _get_current_function_mode_stack()],
+        c._functorch.get_dynamic_layer_stack_depth(),
+        torch.autograd.forward_ad._current_level,
+        any(_GLOBAL_HOOKS),
+        c._autograd._top_saved_tensors_default_hooks(True) and unusual_mode(),
+        "custom" in torch.fx.traceback.current_meta and unusual_mode(),
+        _DISTRIBUTED and id(_DISTRIBUTED._world._default_pg),
+    )
 
 
 def is_frozen(value: object) -> bool:
