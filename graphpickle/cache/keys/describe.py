@@ -98,6 +98,8 @@ class Describer:
         self._collected: Reach | None = None
 
     def __call__(self, value: object) -> str:
+        if type(value) is FunctionType:
+            value = values.without_fx_patch(value)
         if type(value) in _SCALARS:
             return _scalar(value)
         if type(value) in (dict, set, list, tuple) and not value:
@@ -159,6 +161,8 @@ class _Walk:
         self._seen: MutableMapping[int, tuple[int, object]] = {}
 
     def text(self, value: Any) -> str:
+        if type(value) is FunctionType:
+            value = values.without_fx_patch(value)
         kind = type(value)
         if kind in _SCALARS:
             return _scalar(value)
@@ -271,7 +275,7 @@ class _Walk:
             return f"compiled({self.text(vars(function).get('__wrapped__'))})"
         if module and is_toolchain(module):
             # A decorator of torch's, such as no_grad, holds the user's function in its closure.
-            return f"{module}.{code.co_name}({self._join(cells)})"
+            return f"{module}.{code.co_name}:{code.co_firstlineno}({self._join(cells)})"
         parts = [code, module, function.__name__, function.__defaults__, function.__kwdefaults__, cells]
         parts += [objects.attributes(function), objects.annotations(function.__annotations__)]
         if not module:  # No probe can find these globals.

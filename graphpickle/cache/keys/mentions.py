@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_LOOKS_UP = ("BINARY_SUBSCR", "PRECALL", "CALL", "CALL_METHOD")
 _IGNORED = ("EXTENDED_ARG", "PUSH_NULL", "NOP", "CACHE")
 
 
@@ -21,7 +22,7 @@ class Mention:
     """An imported module, or None for the function's own globals."""
     names: tuple[str, ...]
     constant: object = None
-    """A constant that stands beside the mention, as in `sys.modules["name"]` and `"name" in sys.modules`."""
+    """A constant that is looked up in it, as in `sys.modules["name"]` and `"name" in sys.modules`."""
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -53,8 +54,13 @@ def _mention(module: str | None, names: tuple[str, ...], steps: list[dis.Instruc
     while end < len(steps) and steps[end].opname in _ATTRIBUTE:
         names += (steps[end].argval,)
         end += 1
-    beside = [step.argval for step in (*steps[end : end + 1], *steps[index - 1 : index]) if step.opname == "LOAD_CONST"]
-    return Mention(module, names, next((constant for constant in beside if isinstance(constant, str)), None))
+    before, after = steps[index - 1], steps[end : end + 2]
+    key = None
+    if after[0].opname == "CONTAINS_OP" and before.opname == "LOAD_CONST":
+        key = before.argval
+    elif after[0].opname == "LOAD_CONST" and (after[1].opname in _LOOKS_UP or after[1].argrepr == "[]"):
+        key = after[0].argval
+    return Mention(module, names, key)
 
 
 def _imported(name: str, wanted: tuple[str, ...] | None, steps: list[dis.Instruction], index: int) -> Iterator[Mention]:

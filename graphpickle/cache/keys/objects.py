@@ -47,13 +47,18 @@ def attributes(value: object) -> dict[str, Any]:
                         continue
     if issubclass(type(value), torch.nn.Module):
         return values.without_counters(found)
-    return {name: field for name, field in found.items() if not _is_incidental(name, field)}
+    return {name: field for name, field in found.items() if not _is_incidental(type(value), name, field)}
 
 
-def _is_incidental(name: str, value: object) -> bool:
+def _is_incidental(owner: type, name: str, value: object) -> bool:
     """A remembered hash of a string differs in every process, and so do the ids that Dynamo notes."""
     is_hash = name.startswith("_") and name.endswith("hash") and type(value) is int and value.bit_length() > 32
-    return is_hash or name in values.DYNAMO_NOTES
+    return (is_hash and _hashes_by(owner, name)) or name in values.DYNAMO_NOTES
+
+
+def _hashes_by(owner: type, name: str) -> bool:
+    code = getattr(owner.__hash__, "__code__", None)
+    return code is not None and name in (*code.co_names, *code.co_consts)
 
 
 def class_members(cls: type) -> dict[str, Any]:

@@ -226,7 +226,7 @@ class _Tree:
 
     def _distinct(self, subject: str) -> None:
         """Those that were one object have a check of their own."""
-        paths = [path for path in checks.paths_in(subject) if self._is_argument(path)]
+        paths = [path for path in checks.paths_in(subject) if self._is_argument(path) or self._is_buffer(path)]
         by_id = {
             id(self._paths.value(path)): path for path in paths if type(self._paths.value(path)) is not FunctionType
         }
@@ -244,6 +244,10 @@ class _Tree:
         """Whether the value may well be another at the next call, unlike a model's parts. Dynamo assumes the same."""
         is_part = any(table in path for table in tensors.MODULE_TABLES) or path.endswith("_hooks")
         return not is_part and path not in self._pinned and not isinstance(self._paths.value(path), torch.nn.Parameter)
+
+    def _is_buffer(self, path: str) -> bool:
+        value = self._paths.value(path)
+        return torch.is_tensor(value) and not isinstance(value, torch.nn.Parameter) and path not in self._pinned
 
     def _check(self, path: str, holds: Callable[[Any], bool]) -> None:
         """Dynamo keeps one such guard on a manager, so each gets its own."""

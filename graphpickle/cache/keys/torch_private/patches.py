@@ -62,7 +62,7 @@ def compiler_registrations(operators: set[str]) -> list[tuple[str, object]]:
     for title, table in _tables():
         for key, entry in list(table.items()):
             # torch wraps a lowering, and the wrapper takes the module of the function that it wraps.
-            if not is_toolchain(getattr(entry, "__module__", None) or "torch"):
+            if is_foreign_function(entry) or not is_toolchain(getattr(entry, "__module__", None) or "torch"):
                 name = key.name().partition(".")[0] if isinstance(key, torch._ops.OpOverload) else str(key)
                 if name in operators or not is_custom(name):
                     found.append((f"{title} of {key}", entry))

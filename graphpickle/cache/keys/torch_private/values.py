@@ -138,6 +138,12 @@ def is_dynamo_global(name: str) -> bool:
     return bool(_DYNAMO_GLOBAL.match(name))
 
 
+def without_fx_patch(function: Any) -> Any:
+    """While FX traces, it keeps its own wrapper in the place of each function under `torch.fx.wrap`."""
+    is_patch = function.__globals__.get("__name__") == "torch.fx._symbolic_trace" and "__wrapped__" in vars(function)
+    return function.__wrapped__ if is_patch else function
+
+
 def tree_registration(cls: type) -> object:
     node = pytree.SUPPORTED_NODES.get(cls)
     return node and (node.flatten_fn, node.unflatten_fn)
