@@ -1,11 +1,13 @@
 """Time to the first result in a fresh process, with GraphCache and with torch's own ways to start warm.
 
-Each figure is one process. Its clock starts once torch and transformers are imported and the model is built, and it
-includes every import that a method needs beyond those. Run as `python -m benchmarks.cache`.
+Each figure is one process. Its clock starts once torch and Dynamo are imported and the model is built, and it includes
+every import that a method needs beyond those. Run as `python -m benchmarks.cache`.
 """
 
 import argparse
+import importlib.util
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,130 +17,193 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._dynamo
+from torch import nn
 
 import graphpickle
-from benchmarks.measuring import compile_package
+from benchmarks.measuring import compile_package, print_machine, print_table
 from benchmarks.workloads import LLAMA_SHAPES, Llama
 
-Method = Callable[[torch.nn.Module, torch.Tensor, Path], Any]
+Method = Callable[[nn.Module, torch.Tensor, Path], Any]
 
 
-def graph_cache(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
-    return graphpickle.GraphCache(saved).compile(model)(ids)
+class WithBreak(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.inner(x)
+        torch._dynamo.graph_break()
+        return y.softmax(-1)
 
 
-def torch_compile(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
-    return torch.compile(model)(ids)
+def mlp() -> tuple[nn.Module, torch.Tensor]:
+    return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)), torch.randn(4, 16)
 
 
-def cache_artifacts(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
+def llama(layers: int) -> tuple[nn.Module, torch.Tensor]:
+    return Llama(layers), torch.randint(0, 64, (1, 9))
+
+
+def broken(model: nn.Module, x: torch.Tensor) -> tuple[nn.Module, torch.Tensor]:
+    return WithBreak(model), x
+
+
+MODELS: dict[str, Callable[[], tuple[nn.Module, torch.Tensor]]] = {
+    "MLP": mlp,
+    "MLP, one break": lambda: broken(*mlp()),
+    "Llama": lambda: llama(2),
+    "Llama, one break": lambda: broken(*llama(2)),
+}
+DEEP_LLAMA = "32-layer Llama"
+
+
+def graph_cache(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
+    return graphpickle.GraphCache(saved).compile(model)(x)
+
+
+def torch_compile(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
+    return torch.compile(model)(x)
+
+
+def cache_artifacts(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
     if saved.exists():
         torch.compiler.load_cache_artifacts(saved.read_bytes())
-        return torch.compile(model)(ids)
-    result = torch.compile(model)(ids)
+        return torch.compile(model)(x)
+    result = torch.compile(model)(x)
     saved.write_bytes(torch.compiler.save_cache_artifacts()[0])
     return result
 
 
-def call_model(model: torch.nn.Module, ids: torch.Tensor) -> Any:
-    return model(ids)
+def call_model(model: nn.Module, x: torch.Tensor) -> Any:
+    return model(x)
 
 
-def aot_compile(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
+def aot_compile(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
     if saved.exists():
         with saved.open("rb") as file:
-            return torch.compiler.load_compiled_function(file)(model, ids)
-    # Its default guards cannot be saved for this model.
+            return torch.compiler.load_compiled_function(file)(model, x)
+    # Its default guards cannot be saved for the Llama.
     options = {"guard_filter_fn": torch.compiler.keep_portable_guards_unsafe}
-    compiled = torch.compile(call_model, fullgraph=True, options=options).aot_compile(((model, ids), {}))
+    compiled = torch.compile(call_model, fullgraph=True, options=options).aot_compile(((model, x), {}))
     compiled.save_compiled_function(str(saved))
-    return compiled(model, ids)
+    return compiled(model, x)
 
 
-def torch_export(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
-    return torch.export.export(model, (ids,), dynamic_shapes=LLAMA_SHAPES)
+def precompile(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
+    from torch.compiler import precompile
+
+    files = {"artifact_path": saved.with_suffix(".py"), "cache_path": saved}
+    if saved.exists():
+        return precompile.load(**files)(model, x)
+    with precompile.capture(call_model, **files) as capture:
+        return capture(model, x)
 
 
-def cached_export(model: torch.nn.Module, ids: torch.Tensor, saved: Path) -> Any:
-    return graphpickle.GraphCache(saved).export(model, (ids,), dynamic_shapes=LLAMA_SHAPES)
+def torch_export(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
+    return torch.export.export(model, (x,), dynamic_shapes=LLAMA_SHAPES)
+
+
+def cached_export(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
+    return graphpickle.GraphCache(saved).export(model, (x,), dynamic_shapes=LLAMA_SHAPES)
 
 
 COMPILERS: dict[str, Method] = {
     "torch.compile": torch_compile,
     "save_cache_artifacts": cache_artifacts,
     "aot_compile": aot_compile,
+    "precompile": precompile,
     "GraphCache.compile": graph_cache,
 }
 EXPORTERS: dict[str, Method] = {"torch.export": torch_export, "GraphCache.export": cached_export}
 
 
-def measure_here(name: str, layers: int, saved: Path) -> float:
-    model, ids = Llama(layers), torch.randint(0, 64, (1, 9))
+def measure_here(method: str, workload: str, saved: str) -> None:
+    """A fresh process prints its seconds."""
+    model, x = llama(32) if workload == DEEP_LLAMA else MODELS[workload]()
     with torch.no_grad():
         start = time.perf_counter()
-        result = {**COMPILERS, **EXPORTERS}[name](model, ids, saved)
+        result = {**COMPILERS, **EXPORTERS}[method](model, x, Path(saved))
         seconds = time.perf_counter() - start
-        torch.testing.assert_close(result.module()(ids) if name in EXPORTERS else result, model(ids))
-    return seconds
+        torch.testing.assert_close(result.module()(x) if method in EXPORTERS else result, model(x))
+    print(seconds)
 
 
-def measure(name: str, layers: int, saved: Path, inductor: Path) -> float:
-    """The temporary folder moves too, since Inductor keeps its precompiled headers there."""
+def measure(method: str, workload: str, saved: Path, inductor: Path) -> float | None:
+    """None if the method fails. The temporary folder moves too, since Inductor keeps its precompiled headers there."""
     inductor.mkdir(exist_ok=True)
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(inductor), "TMPDIR": str(inductor)}
-    command = [sys.executable, "-m", "benchmarks.cache", "--measure", name, str(layers), str(saved)]
+    # Imported by name, since precompile has to find its function again.
+    code = "import sys, benchmarks.cache; benchmarks.cache.measure_here(*sys.argv[1:])"
+    command = [sys.executable, "-c", code, method, workload, str(saved)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{name} failed:\n{done.stderr[-3000:]}")
-    return float(done.stdout.split()[-1])
+        print(f"{method} fails on {workload}: {done.stderr.strip().splitlines()[-1][:300]}", file=sys.stderr)
+    return None if done.returncode else float(done.stdout.split()[-1])
 
 
-def compare_compilers(names: list[str], repeats: int, folder: Path) -> None:
-    print("First result of a 2-layer Llama, in seconds\n")
-    print("| Method | Cold | Warm | Warm, empty Inductor directory | Cold torch.compile over the last |")
-    print("|---|---|---|---|---|")
-    baseline = None
-    for name in names:
-        saved, inductor = folder / f"{name}-saved", folder / f"{name}-inductor"
-        cold = measure(name, 2, saved, inductor)
-        baseline = baseline or cold
-        warm = min(measure(name, 2, saved, inductor) for _ in range(repeats))
-        # torch.compile keeps nothing outside Inductor's directory, so without that it is cold.
-        empty = (measure(name, 2, saved, folder / f"{name}-empty-{run}") for run in range(repeats))
-        moved = cold if name == "torch.compile" else min(empty)
-        print(f"| {name} | {cold:.2f} | {warm:.2f} | {moved:.2f} | {baseline / moved:.1f}x |", flush=True)
+def summary(runs: list[float | None]) -> str:
+    times = [seconds for seconds in runs if seconds is not None]
+    if not runs or len(times) < len(runs):
+        return "fails"
+    spread = f" ({min(times):.2f} to {max(times):.2f})" if len(times) > 1 else ""
+    return f"{statistics.median(times):.2f}{spread}"
+
+
+def compare_compilers(methods: list[str], workloads: list[str], repeats: int, folder: Path) -> None:
+    cases = {
+        (workload, method): folder / str(number)
+        for number, (workload, method) in enumerate((w, m) for w in workloads for m in methods)
+    }
+    cold = {case: measure(case[1], case[0], saved, saved.with_suffix(".inductor")) for case, saved in cases.items()}
+    warm: dict[tuple[str, str], list[float | None]] = {case: [] for case in cases}
+    moved: dict[tuple[str, str], list[float | None]] = {case: [] for case in cases}
+    for run in range(repeats):  # The rivals take turns.
+        for (workload, method), saved in cases.items():
+            if cold[workload, method] is not None:
+                warm[workload, method].append(measure(method, workload, saved, saved.with_suffix(".inductor")))
+            if cold[workload, method] is not None and method != "torch.compile":  # It keeps nothing elsewhere.
+                moved[workload, method].append(measure(method, workload, saved, saved.with_suffix(f".empty{run}")))
+    rows = [
+        (
+            *case,
+            summary([cold[case]]),
+            summary(warm[case]),
+            "as cold" if case[1] == "torch.compile" else summary(moved[case]),
+        )
+        for case in cases
+    ]
+    print_table("First result, in seconds", ("Model", "Method", "Cold", "Warm", "Warm, empty Inductor directory"), rows)
 
 
 def compare_exporters(repeats: int, folder: Path) -> None:
-    miss = measure("GraphCache.export", 32, folder / "exports", folder / "inductor")
-    rounds = [
-        [measure(name, 32, folder / "exports", folder / "inductor") for name in EXPORTERS] for _ in range(repeats)
-    ]
-    plain, hit = map(min, zip(*rounds, strict=True))
-    print("\nExport of a 32-layer Llama, in seconds\n")
-    print("| torch.export | GraphCache miss | GraphCache hit | torch.export over the hit |\n|---|---|---|---|")
-    print(f"| {plain:.2f} | {miss:.2f} | {hit:.2f} | {plain / hit:.1f}x |")
+    places = (folder / "exports", folder / "inductor")
+    miss = measure("GraphCache.export", DEEP_LLAMA, *places)
+    rounds = [[measure(method, DEEP_LLAMA, *places) for method in EXPORTERS] for _ in range(repeats)]
+    plain, hit = (summary(list(runs)) for runs in zip(*rounds, strict=True))
+    header = ("torch.export", "GraphCache miss", "GraphCache hit")
+    print_table(f"Export of the {DEEP_LLAMA}, in seconds", header, [(plain, summary([miss]), hit)])
 
 
 def main() -> None:
+    has_precompile = importlib.util.find_spec("torch.compiler.precompile") is not None
+    available = [method for method in COMPILERS if has_precompile or method != "precompile"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["compile", "export"])
+    parser.add_argument("--methods", nargs="+", choices=available, default=available)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--no-peers", action="store_true", help="compare with torch.compile alone")
-    parser.add_argument("--repeats", type=int, default=3, help="runs to take the best of; cold compiles run once")
-    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of; cold compiles run once")
     arguments = parser.parse_args()
-    if arguments.measure:
-        name, layers, saved = arguments.measure
-        print(measure_here(name, int(layers), Path(saved)))
-        return
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     compile_package()
-    print(f"torch {torch.__version__}, {os.cpu_count()} cores\n")
+    print_machine()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.only != "export":
-            names = ["torch.compile", "GraphCache.compile"] if arguments.no_peers else list(COMPILERS)
-            compare_compilers(names, arguments.repeats, Path(folder))
+            methods = ["torch.compile", "GraphCache.compile"] if arguments.no_peers else arguments.methods
+            compare_compilers(methods, arguments.models, arguments.repeats, Path(folder))
         if arguments.only != "compile":
             compare_exporters(arguments.repeats, Path(folder))
 

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Runs the tests, from any folder. Arguments go to pytest, which also takes:
 #   --require cuda|npu   fail if that device is absent, instead of skipping its tests
+#   --require extras     fail if an optional package or server is absent, instead of skipping its tests
 #   --sweep              also run the long sweeps
-# PYTHON=... chooses the interpreter.
+# It uses the machine's cores, up to 8; -n 0 runs in one process. PYTHON=... chooses the interpreter.
 set -euo pipefail
 source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/environment.sh"
 use_environment test pytest xdist hypothesis transformers expecttest
@@ -19,4 +20,6 @@ python="$(command -v "$python")"
 [[ "$python" == /* ]] || python="$PWD/$python"
 cd "$root"
 "$python" -m tests.support.devices
-exec "$python" -m pytest ${arguments[@]+"${arguments[@]}"}
+# One thread to a worker: the tensors are small, and the workers fill the cores.
+export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
+exec "$python" -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile ${arguments[@]+"${arguments[@]}"}

@@ -1,6 +1,7 @@
 """Device and sweep switches of the test suite, and what keeps its tests apart."""
 
 import logging
+import re
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.devices import has_device  # noqa: E402
+
+MISSING = re.compile(r"could not import|is not on PATH|is not installed")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -37,16 +40,33 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         type=device_name,
-        choices=["cpu", "cuda", "npu"],
-        help="fail if this device is absent",
+        choices=["cpu", "cuda", "npu", "extras"],
+        help="fail if this device, or with `extras` an optional package or server, is absent",
     )
     parser.addoption("--sweep", action="store_true", help="also run the long sweeps")
 
 
 def pytest_configure(config):
     for kind in config.getoption("--require"):
-        if not has_device(kind):
+        if kind != "extras" and not has_device(kind):
             raise pytest.UsageError(f"--require {kind}: this machine has no {kind.upper()} device")
+
+
+def fail_for_missing_extra(report, config):
+    is_required = "extras" in config.getoption("--require")
+    if is_required and report.skipped and isinstance(report.longrepr, tuple) and MISSING.search(report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"--require extras: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_for_missing_extra((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_for_missing_extra((yield), collector.config)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -24,7 +24,6 @@ from graphpickle.cache.keys.environment import KEY_SCHEME, identify
 from graphpickle.cache.keys.indexes import Parts
 from graphpickle.cache.keys.origins import digest
 from graphpickle.cache.keys.probes import PREPARATION
-from graphpickle.cache.keys.reads import Reads
 from graphpickle.cache.keys.torch_private import state
 from graphpickle.cache.keys.variants import Variants
 
@@ -87,20 +86,14 @@ class FrameKey:
 
 
 def recipe_of(
-    key: FrameKey,
-    recording: Recording,
-    reads: Reads,
-    outcome: Outcome,
-    graph: CompiledGraph | None,
-    globals_before: set[str],
-    seconds: float,
+    key: FrameKey, recording: Recording, outcome: Outcome, graph: CompiledGraph | None, seconds: float
 ) -> tuple[Parts, StoredFrame]:
     """What a trace depended on, and what to store of it."""
-    frame, attempt, guarded = key.frame, recording.attempt, outcome.guarded_code
+    frame, attempt, reads, guarded = key.frame, recording.attempt, recording.reads, outcome.guarded_code
     assert attempt is not None
     if guarded is None and (graph is not None or hooking.hides_errors()):
         raise Uncacheable("Dynamo gave up on it after an error")
-    added = Aliases(attempt, key.prober.paths, globals_before)
+    added = Aliases(attempt, key.prober.paths, recording.globals_before)
     translator = Translator(attempt, key.prober.paths, added, {*reads.executed, *(graph.codes if graph else ())})
     probes = translator.guards()
     live_tensors = []

@@ -164,48 +164,65 @@ class FrameCache(BackendStandIn):
             return self._build(key, (match, stored))
 
     def _build(self, key: FrameKey, verifying: tuple[Match, StoredFrame] | None = None) -> Outcome:
+        """Let Dynamo trace the frame, and store the result. `verifying` is an entry to compare it with."""
         job, frame, started = self._job, key.frame, time.perf_counter()
-        trace = _Trace(frame, key.label, key.variants.reasons, expected=verifying and verifying[1].graph)
+        trace = _Trace(frame, key.label, key.variants.reasons, expected=verifying[1].graph if verifying else None)
         key = FrameKey(job, frame)  # Tracing changes an optimizer, so nothing that was observed before it holds.
-        reads, before = Reads(key.prober), set(frame.globals)
-        recording = Recording(frame.code, reads)
+        recording = Recording(frame, Reads(key.prober))
         with recording.watcher.watching():
             outcome = self._run_dynamo(trace)
         graph = trace.graph
         if recording.attempt is None or not trace.cacheable:
             return outcome
+        if graph is not None and graph.name is None:  # It has said why it is not stored.
+            self._count(key.label, graph, trace.reasons)
+            return outcome
+        seconds = time.perf_counter() - started + (graph.seconds if graph and graph.was_loaded else 0.0)
         try:
-            if graph is not None and graph.name is None:
-                return self._count(key.label, graph, trace.reasons) and outcome  # type: ignore[return-value]
-            seconds = time.perf_counter() - started + (graph.seconds if graph and graph.was_loaded else 0.0)
-            parts, stored = without_collector(lambda: recipe_of(key, recording, reads, outcome, graph, before, seconds))
+            parts, stored = without_collector(lambda: recipe_of(key, recording, outcome, graph, seconds))
             body = artifacts.pack(stored)
             self._adopt_checks(key, parts, artifacts.unpack(body), outcome)
         except Exception as error:  # Failing to store a frame is no reason to lose it.
-            log.debug("%s is not stored", key.label, exc_info=True)
-            if graph is not None or outcome.guarded_code is not None:
-                job.say_once(key.label, f"is cached graph by graph, so Dynamo runs in every process: {brief(error)}")
-            if graph is not None:
-                self._count(key.label, graph)
+            self._keep_graph_only(trace, outcome, error)
             return outcome
-        if verifying:
-            difference = (graph and graph.difference) or _difference(verifying[1], stored)
-            if not difference and (graph is None or graph.was_loaded):
-                if stored.is_counted:
-                    job.policy.tally.hit(key.label)
-                return outcome
-            key.variants.withdraw(verifying[0].name)
-            if difference:
-                job.policy.mismatch(key.label, difference)
-            else:
-                job.policy.miss(key.label, ["the entry of its graph was evicted, has expired or cannot be used"])
-        elif graph and graph.difference:
-            job.policy.mismatch(key.label, graph.difference)
-        elif stored.is_counted:
-            job.policy.miss(key.label, trace.reasons)
-        key.variants.add(parts, body)
+        if verifying is None:
+            self._count_new_frame(trace, stored)
+        if verifying is None or not self._confirms(key, *verifying, stored, graph):
+            key.variants.add(parts, body)
         self._note_gradients(key)
         return outcome
+
+    def _keep_graph_only(self, trace: _Trace, outcome: Outcome, error: Exception) -> None:
+        log.debug("%s is not stored", trace.label, exc_info=error)
+        if trace.graph is not None or outcome.guarded_code is not None:
+            self._job.say_once(
+                trace.label, f"is cached graph by graph, so Dynamo runs in every process: {brief(error)}"
+            )
+        if trace.graph is not None:
+            self._count(trace.label, trace.graph)
+
+    def _count_new_frame(self, trace: _Trace, stored: StoredFrame) -> None:
+        if trace.graph and trace.graph.difference:
+            self._job.policy.mismatch(trace.label, trace.graph.difference)
+        elif stored.is_counted:
+            self._job.policy.miss(trace.label, trace.reasons)
+
+    def _confirms(
+        self, key: FrameKey, match: Match, stored: StoredFrame, fresh: StoredFrame, graph: CompiledGraph | None
+    ) -> bool:
+        """Whether a fresh trace agrees with an entry. If not, the entry is withdrawn."""
+        policy = self._job.policy
+        difference = (graph and graph.difference) or _difference(stored, fresh)
+        if not difference and (graph is None or graph.was_loaded):
+            if fresh.is_counted:
+                policy.tally.hit(key.label)
+            return True
+        key.variants.withdraw(match.name)
+        if difference:
+            policy.mismatch(key.label, difference)
+        else:
+            policy.miss(key.label, ["the entry of its graph was evicted, has expired or cannot be used"])
+        return False
 
     def _adopt_checks(self, key: FrameKey, parts: Parts, stored: StoredFrame, outcome: Outcome) -> None:
         """A miss then runs under the same checks as a hit, and an entry is written only if they can be built."""

@@ -46,7 +46,7 @@ _WRITING = frozenset({"write", "writelines", "flush", "isatty", "fileno", "close
 _OTHER_THREADS = re.compile(
     r"threading:(start|join|wait|current_thread)|(queue|concurrent\.futures[\w.]*|multiprocessing\.pool):\w+"
 )
-_IMPORT, _IMPORT_BY_NAME = _find_and_load.__code__, importlib.import_module.__code__  # type: ignore[attr-defined]
+_IMPORT, _IMPORT_BY_NAME = _find_and_load.__code__, importlib.import_module.__code__
 _ENVIRON = type(os.environ)
 _ENVIRON_CODES = (_ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__, _ENVIRON.__len__.__code__)
 _QUIET_LIBRARIES = ("logging", "warnings", "tqdm", "sympy")
@@ -157,8 +157,8 @@ class Watcher:
     def _in_question(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and self._is_for_model(frame) and (question := questions.asked_in(frame)):
             self.asks(question)
-        elif event == "c_call" and _is_library(frame.f_globals["__name__"]):
-            self._in_library(frame, event, argument) if not questions.asked_in(frame) else None
+        elif event == "c_call" and _is_library(frame.f_globals["__name__"]) and not questions.asked_in(frame):
+            self._in_library(frame, event, argument)
 
     def _in_environ(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and self._is_for_model(frame):
@@ -264,7 +264,7 @@ class Watcher:
                 if module.startswith(_QUIET_LIBRARIES) or self._is_keyed_question(caller):
                     return False
             outermost = caller
-        return outermost.f_code in self.folded
+        return outermost.f_code in self.folded and tracers.folds_constant(outermost.f_back)
 
     def _is_keyed_question(self, frame: FrameType) -> bool:
         return questions.is_question(frame.f_globals["__name__"], frame.f_code.co_name) and bool(

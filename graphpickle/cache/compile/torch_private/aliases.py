@@ -6,7 +6,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from graphpickle.cache.compile.paths import Paths, has_root
@@ -86,6 +86,7 @@ def _name_of(value: object) -> str | None:
         return "builtins"
     if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
         return f"module({value.__name__!r})"
-    if isinstance(value, type) and getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
-        return f"module({value.__module__!r}).{value.__name__}"  # type: ignore[union-attr]
+    if isinstance(value, type | FunctionType | BuiltinFunctionType):
+        module, name = value.__module__, value.__name__
+        return f"module({module!r}).{name}" if getattr(sys.modules.get(module), name, None) is value else None
     return None

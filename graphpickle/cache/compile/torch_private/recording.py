@@ -14,6 +14,7 @@ from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
 from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 
 from graphpickle.cache.compile.torch_private import optimizers
+from graphpickle.cache.compile.torch_private.hooking import Frame
 from graphpickle.cache.keys import questions
 from graphpickle.cache.keys.reads import Reads
 from graphpickle.cache.keys.torch_private import tracers, values
@@ -36,11 +37,12 @@ class Attempt:
 
 
 class Recording:
-    def __init__(self, code: CodeType, reads: Reads) -> None:
+    def __init__(self, frame: Frame, reads: Reads) -> None:
         self.attempt: Attempt | None = None
         """None if Dynamo did not enter the frame."""
         self.preparations: dict[str, None] = {}
-        self._code, self._reads = code, reads
+        self.reads, self.globals_before = reads, set(frame.globals)
+        self._code = frame.code
         self._pushed: list[Any] = []
         listeners: dict[CodeType, Listener] = {
             tracers.INTERPRET: self._interprets,
@@ -59,7 +61,7 @@ class Recording:
     def _interprets(self, frame: FrameType, event: str, _argument: object) -> None:
         if event not in ("call", "return"):
             return
-        translator, reads = frame.f_locals["self"], self._reads
+        translator, reads = frame.f_locals["self"], self.reads
         is_root = translator.f_code is self._code and translator.output.root_tx in (translator, None)
         if event == "return":
             if self.attempt and translator.output is self.attempt.output and is_root:
@@ -97,8 +99,8 @@ class Recording:
 
     def _may_fold(self, value: Any) -> None:
         """Dynamo calls some functions while it traces, and answers others from what it knows."""
-        self._reads.strings.update(_names_behind(value))
-        self._reads.holds_group |= values.is_mesh_or_group(value)
+        self.reads.strings.update(_names_behind(value))
+        self.reads.holds_group |= values.is_mesh_or_group(value)
         if callable(value) and (routine := questions.routine_in(value)) is not None:
             if hasattr(routine, "__code__"):
                 self.watcher.folded.add(routine.__code__)
