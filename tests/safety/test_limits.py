@@ -7,6 +7,8 @@ import torch
 from torch import fx
 
 import graphpickle as gp
+from graphpickle._format.tables import SymbolicNumber
+from graphpickle._format.validate.symbols import ATOMS
 from tests.inputs.hard_graphs import CASES
 from tests.support.payloads import documents_of, sealed, tables_of, with_entry_replaced, with_tables_changed
 
@@ -112,6 +114,17 @@ def test_a_node_uses_only_earlier_nodes(distance):
 
     with pytest.raises(gp.InvalidPayloadError, match="not defined before"):
         gp.loads(with_tables_changed(gp.dumps(fx.symbolic_trace(lambda x: -x)), change))
+
+
+@pytest.mark.parametrize("atom", ATOMS)
+def test_a_symbolic_size_is_an_integer(atom):
+    def change(tables):
+        tables.expressions.append(("atom", atom))
+        tables.symbolic_numbers.append(SymbolicNumber("int", 0, None))
+        storage(source="fake", nbytes=-1)(tables)
+
+    with pytest.raises(gp.InvalidPayloadError):
+        gp.loads(with_tables_changed(gp.dumps(torch.ones(0)), change))
 
 
 def test_sparse_indices_are_checked():

@@ -13,7 +13,7 @@ from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.torch_private import fake_modes
 from graphpickle._format.schema import Operand
 from graphpickle._format.tables import Extent, SymbolicNumber
-from graphpickle.errors import UnsupportedValueError
+from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 codecs = Codecs()
 
@@ -104,7 +104,16 @@ class SymbolReader:
             ]
 
     def extents(self, values: tuple[Extent, ...]) -> tuple[Any, ...]:
-        return tuple([value if value >= 0 else self.numbers[~value] for value in values])
+        return tuple([value if value >= 0 else self._size(~value) for value in values])
+
+    def _size(self, index: int) -> Any:
+        number = self.numbers[index]
+        expression = number.node.expr
+        # torch turns a constant into an int, and does arithmetic with the rest.
+        is_arithmetic = hasattr(expression, "is_number") and not (expression.is_Relational or expression.is_Boolean)
+        if not is_arithmetic or (expression.is_number and not _is_whole_number(expression)):
+            raise InvalidPayloadError("a symbolic size is not an integer")
+        return number
 
 
 @codecs.encodes(*_KINDS)
@@ -133,3 +142,8 @@ def _decode_value_range(_: Decoder, lower: Any, upper: Any) -> Any:
     from graphpickle._codec.torch_private import shapes
 
     return shapes.value_range(lower, upper)
+
+
+def _is_whole_number(constant: Any) -> bool:
+    """torch's int_oo claims to be a finite integer."""
+    return bool(constant.is_integer) and all(atom.is_Rational or atom.is_Float for atom in constant.atoms())
