@@ -205,6 +205,10 @@ class TorchVersionError(GraphPickleError):
     """A private API of torch is not as graphpickle knows it. Neither the object nor the payload is at fault."""
 
 
+class CompileError(GraphPickleError):
+    """Kernels could not be built for a program."""
+
+
 class StateDictError(GraphPickleError):
     """`state_dict=` does not fit the payload. `details` has each key that does not."""
 
