@@ -7,6 +7,7 @@ from graphpickle._version import __version__
 from graphpickle.errors import (
     CacheError,
     CacheMissError,
+    CompileError,
     ConversionError,
     DamagedPayloadError,
     DeviceError,
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from graphpickle.cache.entry import Entry
     from graphpickle.cache.graph_cache import GraphCache
     from graphpickle.cache.tally import Stats
+    from graphpickle.compiled.compiling import compile as compile
+    from graphpickle.compiled.program import CompiledProgram
     from graphpickle.drop_in import Replacement, replace_torch_pickler
     from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, register_type, untrusted_names
     from graphpickle.tools.compare.comparison import differences, node_kinds
@@ -51,6 +54,8 @@ _HOMES = {
     "_devices.rules.table": ("device_rule",),
     "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "register_type", "untrusted_names"),
     "drop_in": ("Replacement", "replace_torch_pickler"),
+    "compiled.compiling": ("compile",),
+    "compiled.program": ("CompiledProgram",),
     "cache.entry": ("Entry",),
     "cache.tally": ("Stats",),
     "cache.graph_cache": ("GraphCache",),
@@ -62,9 +67,12 @@ _HOMES = {
     "tools.summary": ("Frame", "GraphSummary", "Summary", "Value", "Weights", "inspect"),
 }
 
+# Without compile, so that `import *` does not hide the builtin.
 __all__ = [
     "CacheError",
     "CacheMissError",
+    "CompileError",
+    "CompiledProgram",
     "ConversionError",
     "DamagedPayloadError",
     "DeviceError",
@@ -128,4 +136,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "compile"]

@@ -14,13 +14,16 @@ from graphpickle._codec import origins
 from graphpickle._codec.builtin import CODECS
 from graphpickle._codec.decoder import Decoder, Request
 from graphpickle._codec.encoder import Reducer
+from graphpickle._codec.kernels_first import load_kernels_first
 from graphpickle._codec.loading import decode
 from graphpickle._codec.native import check_native
+from graphpickle._codec.plain_containers import make_containers_plain, offering_plain_containers
 from graphpickle._codec.saving import Encoded, encode, warn_left_out
+from graphpickle._codec.tensors.checkpoints import read_checkpoint
 from graphpickle._devices.retarget import retarget
 from graphpickle._format.files import Write, writer_to
 from graphpickle._format.pages import roomy_buffer
-from graphpickle._format.payload import Frames, make_frames, read_payload, write_payload
+from graphpickle._format.payload import Frames, Payload, make_frames, read_payload, write_payload
 from graphpickle._format.sources import Source, any_source, file_source, memory_source
 from graphpickle._targets.registered import REGISTRATIONS, Registration, registered_name
 from graphpickle._targets.trust import Trust
@@ -33,6 +36,7 @@ Buffer = bytes | bytearray | memoryview
 File = str | os.PathLike[str] | BinaryIO
 Device = str | int | torch.device
 Placement = Device | Mapping[Any, Device] | None
+Weights = Mapping[str, object] | str | os.PathLike[str]
 AnyLimits = Limits | Mapping[str, int] | None
 Trustable = str | ModuleType | Callable[..., object]
 Trusted = Trustable | Iterable[Trustable] | None
@@ -145,17 +149,18 @@ def loads(
     real_constants: bool = False,
     match_symbols: bool = False,
     meta: bool = True,
-    state_dict: Mapping[str, object] | None = None,
+    state_dict: Weights | None = None,
     trusted: Trusted = (),
     native: bool = False,
+    plain_containers: bool = False,
     limits: AnyLimits = None,
     progress: Progress | None = None,
 ) -> Any:
     """Load what dumps saved. docs/api.md describes the arguments."""
     trust, limits = Trust(trusted), as_limits(limits)
-    request = Request(trust, limits, fake_mode, fake, meta, state_dict, False, native, match_symbols, progress)
-    request = _settled(request, real_constants)
-    return _load(memory_source(data), request, device)
+    request = Request(trust, limits, fake_mode, fake, meta, None, False, native, match_symbols, progress)
+    request = _settled(request, real_constants, plain_containers, state_dict)
+    return _load(memory_source(data), request, device, plain_containers, state_dict)
 
 
 def load(
@@ -168,30 +173,43 @@ def load(
     real_constants: bool = False,
     match_symbols: bool = False,
     meta: bool = True,
-    state_dict: Mapping[str, object] | None = None,
+    state_dict: Weights | None = None,
     trusted: Trusted = (),
     native: bool = False,
+    plain_containers: bool = False,
     limits: AnyLimits = None,
     progress: Progress | None = None,
 ) -> Any:
     """Like loads, from a path or a binary file. `mmap=True` maps raw weights, and does not check their checksums."""
     trust, limits = Trust(trusted), as_limits(limits)
-    request = Request(trust, limits, fake_mode, fake, meta, state_dict, mmap, native, match_symbols, progress)
-    request = _settled(request, real_constants)
+    request = Request(trust, limits, fake_mode, fake, meta, None, mmap, native, match_symbols, progress)
+    request = _settled(request, real_constants, plain_containers, state_dict)
     with file_source(file) as source:
-        return _load(source, request, device)
+        return _load(source, request, device, plain_containers, state_dict)
 
 
-def _load(source: Source, request: Request, device: Placement) -> Any:
-    # The tables are freed when _read returns, before the collector could scan them.
-    return run_undisturbed(lambda: _read(source, request, device))
+def _load(source: Source, request: Request, device: Placement, plain_containers: bool, weights: Weights | None) -> Any:
+    def read() -> Any:
+        payload = read_payload(source, request.limits, meta=request.meta)
+        check_native(payload, native=request.native, moves=device is not None)
+        if plain_containers:
+            make_containers_plain(payload.tables, request.trust)
+            return _build(payload, request, device, weights)
+        with offering_plain_containers(payload.tables):
+            return _build(payload, request, device, weights)
+
+    # The tables are freed when read() returns, before the collector could scan them.
+    return run_undisturbed(read)
 
 
-def _read(source: Source, request: Request, device: Placement) -> Any:
-    payload = read_payload(source, request.limits, meta=request.meta)
-    check_native(payload, native=request.native, moves=device is not None)
+def _build(payload: Payload, request: Request, device: Placement, weights: Weights | None) -> Any:
     request.trust.require(payload.tables)
     payload, move = retarget(payload, device, request.limits, fake=request.fake)
+    if isinstance(weights, str | os.PathLike):
+        weights = read_checkpoint(weights, payload.tables, fake=request.fake, mapped=request.mmap)
+    request = request._replace(state_dict=weights)
+    if device is None and (compiled := load_kernels_first(payload, request)) is not None:
+        return compiled
 
     def finish(decoder: Decoder, left_out: dict[str, str]) -> None:
         move(decoder)
@@ -225,16 +243,18 @@ def _checked(progress: Progress | None) -> Progress | None:
     return progress
 
 
-def _settled(request: Request, real_constants: bool) -> Request:
+def _settled(request: Request, real_constants: bool, plain_containers: bool, weights: object) -> Request:
     """The request once it is checked, and the fake mode that is active has had its say."""
     if request.fake_mode is not None and not isinstance(request.fake_mode, FAKE_MODE_TYPES):
         kind = type(request.fake_mode).__name__
         raise UsageError(f"fake_mode must be a FakeTensorMode, not {kind}", remedy="Pass the others by keyword.")
-    if request.state_dict is not None and not isinstance(request.state_dict, Mapping):
-        kind = type(request.state_dict).__name__
-        raise UsageError(f"state_dict must be a mapping, not {kind}", remedy="Pass model.state_dict().")
+    if not isinstance(weights, Mapping | str | os.PathLike | None):
+        raise UsageError(
+            f"state_dict must be a mapping or a path, not {type(weights).__name__}",
+            remedy="Pass model.state_dict(), a safetensors file or the model's folder.",
+        )
     flags = {name: getattr(request, name) for name in ("fake", "meta", "mmap", "native", "match_symbols")}
-    for name, flag in {**flags, "real_constants": real_constants}.items():
+    for name, flag in {**flags, "real_constants": real_constants, "plain_containers": plain_containers}.items():
         if flag not in (True, False):
             raise UsageError(f"{name}={flag!r} is not a boolean", remedy="Pass True or False.")
     if request.fake and real_constants:

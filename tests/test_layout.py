@@ -20,6 +20,7 @@ LAYERS = [
     "_torch",
     "_targets",
     "_rewrites",
+    "compiled",
     "_codec",
     "_devices",
     "pickler",
@@ -106,5 +107,7 @@ def test_the_command_does_not_reach_under_the_library(source):
     imported = imports_of(ast.parse(SOURCES[source].read_text()))
     private = [name for name in imported if name.startswith("graphpickle._")]
     assert [
-        name for name in private if not name.startswith(("graphpickle._version.", "graphpickle._format.files."))
+        name
+        for name in private
+        if not name.startswith(("graphpickle._version.", "graphpickle._format.files.", "graphpickle._format.urls."))
     ] == []

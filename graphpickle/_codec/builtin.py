@@ -1,7 +1,7 @@
 """The encoders and decoders of every kind of value. A new module of the codec is listed here."""
 
 from graphpickle._codec import native
-from graphpickle._codec.graphs import hooks, metadata, modules, nodes, programs
+from graphpickle._codec.graphs import compiled, hooks, metadata, modules, nodes, programs
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.tensors import externals, fake_world, kinds, symbols
 from graphpickle._codec.values import (
@@ -19,6 +19,7 @@ from graphpickle._codec.values import (
 CODECS = Codecs(
     annotations.codecs,
     arrays.codecs,
+    compiled.codecs,
     constants.codecs,
     containers.codecs,
     distributed.codecs,

@@ -1,15 +1,20 @@
 """Checked tables to objects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from graphpickle._codec import origins
 from graphpickle._codec.builtin import CODECS
 from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, Request, refusal_of
+from graphpickle._codec.graphs.compiled import KernelReader
 from graphpickle._codec.graphs.metadata import read_metadata
+from graphpickle._codec.saving import own_frames
 from graphpickle._codec.tensors.externals import Externals
 from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.storage_loader import StorageLoader
+from graphpickle._codec.tensors.storages import storage_bytes
 from graphpickle._codec.tensors.tensor_loader import build_tensors, decode_layouts
 from graphpickle._codec.torch_private.compilation import attach_links
 from graphpickle._codec.values.references import ResolvedNames, resolve_names
@@ -18,14 +23,20 @@ from graphpickle._format.payload import Payload
 from graphpickle._torch import mkl
 from graphpickle._torch.modes import without_torch_function
 
+Finish = Callable[[Decoder, dict[str, str]], None]
+"""Gets the decoder, and the metadata that was left out."""
 
-def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[str, str]], None]) -> Any:
-    """`finish` gets the decoder and the metadata that was left out. If anything fails, the fake mode is restored."""
+
+def decode(payload: Payload, request: Request, finish: Finish, loaded: Sequence[torch.Tensor] | None = None) -> Any:
+    """If anything fails, the fake mode is restored. `loaded` are the structure's tensors, if they are built already."""
     tables = payload.tables
     decoder = Decoder(payload, CODECS, request)
     try:
         resolve_names(decoder, payload.container.torch_version)
-        _decode_tensors(decoder, payload, request)
+        if loaded is None:
+            _decode_tensors(decoder, payload, request)
+        else:
+            _decode_tensors_beside(decoder, loaded)
         decoder.decode(0, tables.structure_lengths["values"])
         left_out = read_metadata(decoder, only=None if request.meta else "val") if payload.has_metadata else {}
         for check in decoder.final_checks:
@@ -36,6 +47,7 @@ def decode(payload: Payload, request: Request, finish: Callable[[Decoder, dict[s
         root = decoder.value(tables.root)
         decoder.part(Externals).load_computed_keys(root)
         finish(decoder, left_out)
+        decoder.part(KernelReader).start_programs(own_frames())
     except BaseException:
         decoder.part(FakeWorld).undo()
         raise
@@ -64,3 +76,13 @@ def _decode_tensors(decoder: Decoder, payload: Payload, request: Request) -> Non
             decoder.objects += reversed(build_tensors(decoder, views, memories))
     for operand, tensor in adopted.items():
         decoder.objects[operand] = tensor
+
+
+def _decode_tensors_beside(decoder: Decoder, loaded: Sequence[torch.Tensor]) -> None:
+    """All other storages are fake."""
+    memories: list[Any] = [None] * len(decoder.tables.storages)
+    with without_torch_function(), refusal_of("a tensor", *TORCH_REFUSALS, AssertionError):
+        for tensor, storage in zip(loaded, decoder.tables.tensor_storages, strict=False):
+            memories[storage] = storage_bytes(tensor)
+        built = build_tensors(decoder, decode_layouts(decoder), memories)
+    decoder.objects += reversed([*loaded, *built[len(loaded) :]])

@@ -28,6 +28,11 @@ from graphpickle.errors import (
 
 codecs = Codecs()
 
+COMPILE_AHEAD = (
+    "Save the module that it was made from or, to keep kernels too, "
+    "graphpickle.compile(torch.export.export(model, example_inputs))."
+)
+
 _FRAME_PREFIX = "native."
 _ARTIFACT = "inductor_artifact"
 

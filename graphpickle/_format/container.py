@@ -130,6 +130,7 @@ class Container:
         index = self.source.read(self.data_start + self.data_length, self.chunk_count * _INDEX_ROW.size)
         if checksum(index) != self._index_checksum:
             raise DamagedPayloadError("the index of the tensor data fails its checksum")
+        self.source.will_read(self.data_start, self.data_length)
         chunks, offset = [], self.data_start
         for length, codec, chunk_checksum in _INDEX_ROW.iter_unpack(index):
             chunks.append(StoredChunk(offset, length, codec, chunk_checksum))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from graphpickle._format.pages import start_writing_back
+from graphpickle._format.urls import as_url, local_path, upload, without_secrets
 from graphpickle.errors import FileError, MissingFileError, UsageError
 
 PathLike = str | bytes | os.PathLike
@@ -28,7 +29,7 @@ def clean_path(path: PathLike) -> Path:
     text = os.fsdecode(path)
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path", remedy="Name a file.")
-    return Path(os.path.expanduser(text))
+    return Path(os.path.expanduser(local_path(text)))
 
 
 @contextlib.contextmanager
@@ -61,6 +62,10 @@ class _EagerWriter(io.BufferedWriter):
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """A file that replaces `path` whole, and durably, once the block ends without an error."""
+    if url := as_url(path):
+        with file_errors("write", without_secrets(url)), upload(url) as file:
+            yield file
+        return
     named = clean_path(path)
     with file_errors("write", named):
         old_mode = _mode_of(named)  # read once, since another process may remove the file at any time

@@ -43,8 +43,9 @@ def read_payload(source: Source, limits: Limits, *, meta: bool) -> Payload:
     has_metadata = meta or tables.needs_fake_values
     if has_metadata:
         packing.unpack_metadata(_paid_frame(container, METADATA, budget), tables, budget)
-    for kind in container.frames.keys() - ({STRUCTURE, METADATA} if has_metadata else {STRUCTURE}):
-        container.stored_frame(kind)  # damage is reported even in a frame that is skipped
+    skipped = container.frames.keys() - ({STRUCTURE, METADATA} if has_metadata else {STRUCTURE})
+    for kind in () if source.is_remote else skipped:
+        container.stored_frame(kind)  # damage is reported even in a frame that is skipped, unless that takes a download
     validate(tables, budget)
     return Payload(container, tables, has_metadata)
 

@@ -22,6 +22,8 @@ Operand = int | str | None
 Row = tuple[Any, ...]
 """A tag, then its fields. What they are depends on the tag."""
 
+NOTHING: Row = ("const", None)  # takes the place of a row that is not to be built
+
 # The tables of an nn.Module, under the names that a ModuleState gives them.
 PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
 MEMBER_TABLES = (PARAMETERS, BUFFERS, CHILDREN)
@@ -32,7 +34,9 @@ STACK_KEYS = frozenset(
 )
 
 # The required features. The first release knows none of the tags that have one.
-COMPILER_VALUES, NATIVE = "compiler_values", "native"
+COMPILER_VALUES, NATIVE, COMPILED_PROGRAMS = "compiler_values", "native", "compiled_programs"
+
+KERNELS = "program_kernels"  # the kind of the native code that a compiled program holds
 
 CONSTANT_KINDS = {int: "int", float: "float", bool: "bool", bytes: "bytes", str: "str", type(None): "none"}
 _ANY = "any"
@@ -497,6 +501,14 @@ class CompiledRegion(RowView, tag="compiled_region"):
     structure_only = True
     code = Index("native")
     is_wrapped = Index("bool")
+
+
+class CompiledProgram(RowView, tag="compiled_program"):
+    feature = COMPILED_PROGRAMS
+    structure_only = True
+    cost = 50
+    program = Index("program")
+    kernels = Rest("native")
 
 
 # Ranks

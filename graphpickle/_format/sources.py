@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from graphpickle._format.files import clean_path, file_errors, require_binary_file
+from graphpickle._format.urls import RemoteFile, as_url
 from graphpickle.errors import DamagedPayloadError, UsageError
 
 _READ_BYTES = 1 << 20
@@ -18,6 +19,8 @@ _DECOMPRESSING = ("gzip", "bz2", "lzma", "zipfile", "compression")  # the module
 
 class Source:
     """A payload in memory."""
+
+    is_remote = False
 
     def __init__(self, data: bytes | bytearray | memoryview) -> None:
         view = memoryview(data)
@@ -29,6 +32,9 @@ class Source:
 
     def read_into(self, offset: int, out: memoryview) -> None:
         out[:] = self.read(offset, len(out))
+
+    def will_read(self, offset: int, length: int) -> None:
+        """A hint that all of this range is about to be read, in pieces."""
 
     def map(self) -> memoryview | None:
         """A private, writable mapping of the whole payload, if it lies in a file that can be mapped."""
@@ -84,6 +90,19 @@ class FileSource(StreamSource):
             return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))[self._start :]
 
 
+class RemoteSource(StreamSource):
+    """A payload behind a URL, where each read has its price."""
+
+    is_remote = True
+    _file: RemoteFile  # type: ignore[assignment]
+
+    def _read_some(self, position: int, out: memoryview) -> int:
+        return self._file.read_at(position, out)
+
+    def will_read(self, offset: int, length: int) -> None:
+        self._file.will_read(self._start + offset, length)
+
+
 def memory_source(data: bytes | bytearray | memoryview) -> Source:
     try:
         return Source(data)
@@ -95,7 +114,11 @@ def memory_source(data: bytes | bytearray | memoryview) -> Source:
 
 @contextlib.contextmanager
 def file_source(file: str | os.PathLike | BinaryIO) -> Iterator[Source]:
-    """The payload at a path, or in an open binary file."""
+    """The payload at a path or a URL, or in an open binary file."""
+    if url := as_url(file):
+        with RemoteFile(url) as remote:
+            yield _stream_source(remote, remote.name)  # type: ignore[arg-type]
+        return
     if isinstance(file, str | os.PathLike):
         path = clean_path(file)
         with file_errors("read", path):
@@ -117,6 +140,8 @@ def any_source(data_or_file: bytes | bytearray | memoryview | str | os.PathLike 
 
 
 def _stream_source(file: BinaryIO, name: object) -> Source:
+    if isinstance(file, RemoteFile):
+        return RemoteSource(file, name, file.tell(), file.size)
     with file_errors("read", name):
         # A wrapper such as GzipFile also has a fileno(), but of other bytes.
         if type(getattr(file, "raw", file)) is io.FileIO and file.seekable():

@@ -9,6 +9,7 @@ from graphpickle._torch.names import APPLIED_CLASSES, APPLY_BY_NAME, APPLY_BY_NA
 from graphpickle.errors import UntrustedError
 
 NEWER_KINDS = ("split_module", APPLY_BY_NAME_KIND)  # than the first release
+COMPILED_FUNCTIONS_HOME = "torch._dynamo.eval_frame"  # of the functions that torch.compile returns
 METHOD_STUBS = {"train": "fixed_mode", "eval": "fixed_mode", "forward": "split_module"}
 """The methods that torch replaces on an instance by one that raises, each with the kind of that closure."""
 

@@ -1,6 +1,7 @@
 """The commands and their flags. Each command is run by the module of its name."""
 
 import argparse
+import ast
 import dataclasses
 import re
 import sys
@@ -30,7 +31,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="graphpickle", description="Inspect, check, compare, draw and convert saved FX graphs.")
     parser.add_argument("--version", action="version", version=f"graphpickle {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for define in (_inspect, _verify, _diff, _source, _draw, _convert, _cache, _run):
+    for define in (_inspect, _verify, _diff, _source, _draw, _convert, _compile, _cache, _run):
         define(commands)
     own, program = _split_program(list(sys.argv[1:] if argv is None else argv))
     arguments = parser.parse_args(own)
@@ -100,15 +101,27 @@ def _convert(commands: Any) -> None:
     parser.add_argument("input", metavar="IN")
     parser.add_argument("output", metavar="OUT")
     parser.add_argument("--to", type=_word, choices=FILE_FORMATS, help="the format, if the name of OUT does not say")
-    parser.add_argument("--weights", metavar="FILE", help="take the weights from this safetensors file")
+    _add_weights(parser)
     tensors = parser.add_mutually_exclusive_group()
     tensors.add_argument("--tensors", type=_word, choices=TENSOR_MODES, help="which tensor data OUT holds")
     for flag, mode in (("--drop-weights", "external"), ("--fake", "fake")):
         tensors.add_argument(flag, dest="tensors", action="store_const", const=mode, help=f"--tensors {mode}")
-    compression = "compress the weights (default), or store them raw, for mmap"
-    parser.add_argument("--compress", action=argparse.BooleanOptionalAction, help=compression)
+    _add_compress(parser)
     parser.add_argument("--level", type=int, metavar="N", help="the zstd level of the graph frames (default: 3)")
     parser.add_argument("--inexact", action="store_true", help="for .ff: write the nearest line where none is exact")
+    _add_loading(parser)
+
+
+def _compile(commands: Any) -> None:
+    details = "IN is a payload or a .pt2, which reading trusts. Kernels that it has for other machines are kept."
+    parser = _command(commands, "compile", "add kernels for this machine to an exported program", details)
+    parser.add_argument("input", metavar="IN")
+    parser.add_argument("output", metavar="OUT")
+    option = "an option of Inductor, such as max_autotune=true; repeatable"
+    parser.add_argument("--option", action="append", type=_option, default=[], metavar="NAME=VALUE", help=option)
+    parser.set_defaults(tensors=None)
+    _add_weights(parser)
+    _add_compress(parser)
     _add_loading(parser)
 
 
@@ -169,9 +182,21 @@ def _add_loading(parser: argparse.ArgumentParser, fake_help: str = "") -> None:
     parser.add_argument("--native", action="store_true", help="let the payload run the compiled code that it holds")
     device = "move everything to a device such as cpu or cuda:1, or one kind to another, as in cuda=npu; repeatable"
     parser.add_argument("--device", action=_AddDevice, type=_word, metavar="DEVICE", help=device)
+    plain = "turn input and output classes that are absent or untrusted into dicts and tuples"
+    parser.add_argument("--plain-containers", action="store_true", help=plain)
     if fake_help:
         parser.add_argument("--fake", action="store_true", help=fake_help)
     _add_limit(parser)
+
+
+def _add_weights(parser: argparse.ArgumentParser) -> None:
+    summary = "take the weights from this safetensors file, index of shards, or model's folder"
+    parser.add_argument("--weights", metavar="PATH", help=summary)
+
+
+def _add_compress(parser: argparse.ArgumentParser) -> None:
+    summary = "compress the weights (default), or store them raw, for mmap"
+    parser.add_argument("--compress", action=argparse.BooleanOptionalAction, help=summary)
 
 
 def _add_graph(parser: argparse.ArgumentParser) -> None:
@@ -203,6 +228,17 @@ def _word(text: str) -> str:
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _option(text: str) -> tuple[str, object]:
+    """A bare name is true. A value that is no Python literal is text."""
+    name, is_pair, value = (part.strip() for part in text.partition("="))
+    if not is_pair or value.lower() in ("true", "false"):
+        return name, value.lower() != "false"
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
 
 
 def _depth(text: str) -> int:

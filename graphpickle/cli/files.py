@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from graphpickle._format.files import atomic_write, clean_path, file_errors
+from graphpickle._format.urls import RemoteFile, as_url, without_secrets
 from graphpickle.cli.remedies import about
 from graphpickle.errors import UsageError
 
@@ -15,6 +16,10 @@ from graphpickle.errors import UsageError
 @contextlib.contextmanager
 def open_input(name: str) -> Iterator[BinaryIO]:
     """A file that can be read more than once, even if it comes through a pipe."""
+    if url := as_url(name):
+        with RemoteFile(url) as remote, about(remote.name):
+            yield remote  # type: ignore[misc]
+        return
     with contextlib.ExitStack() as stack:
         with file_errors("read", name):
             file = sys.stdin.buffer if name == "-" else stack.enter_context(open(clean_path(name), "rb"))
@@ -35,7 +40,13 @@ def open_output(name: str) -> Iterator[BinaryIO]:
         sys.stdout.buffer.flush()
 
 
+def is_stream(name: str) -> bool:
+    return name == "-" or (not as_url(name) and clean_path(name).is_fifo())
+
+
 def is_same_file(first: str, second: str) -> bool:
+    if as_url(first) or as_url(second):
+        return as_url(first) == as_url(second)
     try:
         return "-" not in (first, second) and os.path.samefile(clean_path(first), clean_path(second))
     except OSError:
@@ -49,8 +60,18 @@ def require_other_file(output: str, kept: str | None) -> None:
         )
 
 
+def require_other_weights(output: str, weights: str | None) -> None:
+    """Nor may the output be one of the shards in a folder, or beside an index."""
+    require_other_file(output, weights)
+    if weights is not None and not as_url(weights):
+        path = clean_path(weights)
+        folder = path.parent if ending(weights) == "json" else path
+        for kept in (*folder.glob("*.safetensors"), *folder.glob("*.json")) if folder.is_dir() else ():
+            require_other_file(output, str(kept))
+
+
 def ending(name: str) -> str:
-    return os.path.splitext(name.strip())[1].lower().removeprefix(".")
+    return os.path.splitext(without_secrets(name).strip())[1].lower().removeprefix(".")
 
 
 def output_format(name: str, chosen: str | None, formats: Sequence[str]) -> str:

@@ -14,6 +14,7 @@ from graphpickle.cli import terminal
 from graphpickle.cli.arguments import device_targets
 from graphpickle.cli.files import open_input
 from graphpickle.cli.remedies import about
+from graphpickle.compiled.program import CompiledProgram
 from graphpickle.errors import ConversionError
 from graphpickle.pickler import load
 from graphpickle.tools.conversion.repacking import verify_checksums
@@ -38,7 +39,8 @@ class PayloadFile:
         self._file.seek(0)
         with about(self.name), terminal.progress_bar(f"reading {self.name}") as progress:
             chosen = {"device": arguments.device, "trusted": arguments.trust, "limits": arguments.limits}
-            return load(self._file, native=arguments.native, progress=progress, **chosen, **settings)
+            chosen |= {"native": arguments.native, "plain_containers": arguments.plain_containers}
+            return load(self._file, progress=progress, **chosen, **settings)
 
     def load_for_text(self, *, meta: bool, fake: bool) -> Any:
         """Text holds no weights but may hold constants, so the data is mapped, to be read only where needed."""
@@ -81,6 +83,8 @@ def graphs_in(root: object, *, subgraphs: bool = False) -> Iterator[tuple[str, C
         if isinstance(value, list | tuple | dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             waiting += reversed([(f"{path}[{key!r}]", item) for key, item in items])
+        elif isinstance(value, CompiledProgram):
+            waiting.append((f"{path}.program", value.program))
         elif isinstance(value, fx.Graph):
             if not (value.owning_module or value.find_nodes(op="get_attr") or value.find_nodes(op="call_module")):
                 yield path, fx.GraphModule(torch.nn.Module(), value)

@@ -29,6 +29,7 @@ _SWITCHES = {
     Argument("fake", True): "--fake",
     Argument("meta", False): "--no-meta",
     Argument("native", True): "--native",
+    Argument("plain_containers", True): "--plain-containers",
     Argument("strict", False): "--inexact",
     Argument("trust", True): "--trust",
 }
@@ -91,10 +92,11 @@ def _remedy(error: GraphPickleError) -> str:
     if isinstance(error, StateDictError) and error.details:
         return "Pass the weights that belong to this model."
     if isinstance(error, MissingNameError):
+        is_container = Argument("plain_containers", True) in getattr(error.remedy, "parts", ())
         return (
             "Install what is missing or add its folder to PYTHONPATH, and pass --trust PACKAGE "
             "if it registers an operator, or load with the torch that saved it."
-        )
+        ) + (" For an input or output class, --plain-containers will do." if is_container else "")
     return error.remedy
 
 

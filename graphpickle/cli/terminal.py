@@ -46,6 +46,19 @@ def show_tables(sections: Iterable[Section]) -> None:
 
 
 @contextlib.contextmanager
+def clock(description: str) -> Iterator[None]:
+    """A spinner and the time taken, on stderr if that is a terminal, for work whose length is not known."""
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.SpinnerColumn(), progress.TextColumn(description, markup=False), progress.TimeElapsedColumn()
+    console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
+    with progress.Progress(*columns, console=console, redirect_stdout=False, disable=is_hidden) as spinner:
+        spinner.add_task(description, total=None)
+        yield
+
+
+@contextlib.contextmanager
 def progress_bar(description: str) -> Iterator[Progress | None]:
     """A callback that moves a bar on stderr, or None if that is no terminal."""
     if not sys.stderr.isatty():

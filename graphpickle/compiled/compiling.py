@@ -1,10 +1,12 @@
 """graphpickle.compile."""
 
+from typing import Any
+
 import torch
 from torch.export import ExportedProgram
 
 from graphpickle._torch.modes import neutral_modes
-from graphpickle.compiled.kernels import Kernels, KernelSet, Misfit, is_plain
+from graphpickle.compiled.kernels import KernelSet, is_plain
 from graphpickle.compiled.machines import describe_machine
 from graphpickle.compiled.program import CompiledProgram, devices_of, weights_of
 from graphpickle.compiled.torch_private.flattening import flatten_program
@@ -39,14 +41,13 @@ def compile(program: ExportedProgram | CompiledProgram, /, **options: object) ->
                 f"Inductor could not compile the program ({type(error).__name__}: {error!s:.1000})",
                 remedy="Check that a C++ compiler is installed, try other options, or save the ExportedProgram itself.",
             ) from error
-    try:
-        kernels = Kernels(build, weights)
-    except Misfit as error:
-        raise CompileError(f"the kernels do not fit: {error}", remedy="Save the ExportedProgram itself.") from error
     built_for, packed = describe_machine(devices), build.pack()
     others = [kernel_set for kernel_set in earlier if kernel_set.built_for != built_for]
-    kernel_sets = [KernelSet(built_for, lambda: packed), *others]
-    return CompiledProgram.of(exported, kernel_sets, kernels)
+    call: Any = exported.module_call_graph[0].signature
+    compiled = CompiledProgram(lambda: exported, call, [KernelSet(built_for, lambda: packed), *others])
+    if reason := compiled.start(weights, devices_of(compiled.program), only_first=True):
+        raise CompileError(f"the new kernels do not fit: {reason}", remedy="Save the ExportedProgram itself.")
+    return compiled
 
 
 def _require_plain(weights: dict[str, object]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphpickle.compiled.signature import GUARD_GLOBALS, InputForm, Signature
+from graphpickle.compiled.signature import GUARD_GLOBALS, InputChecker, InputForm, Signature
 from graphpickle.compiled.torch_private.running import Wrapper, is_intercepted, load_wrapper
 
 Layout = tuple[torch.dtype, torch.device, tuple[int, ...], tuple[int, ...]]
@@ -67,7 +67,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 class Kernels:
     def __init__(self, build: Build, weights: Mapping[str, Any]) -> None:
-        self.signature = build.signature
+        self.signature, self.checker = build.signature, InputChecker(build.signature)
         self._weights = [weights[key] for key in build.signature.weights]
         for key, weight, layout in zip(build.signature.weights, self._weights, build.weight_layouts, strict=True):
             if not (is_plain(weight) and _is_aligned(weight)):

@@ -36,10 +36,13 @@ def describe_machine(devices: Iterable[torch.device]) -> dict[str, str]:
     }
 
 
-def misfit(built_for: Mapping[str, str]) -> str | None:
-    """Why such kernels cannot run here. A processor may have more features, and all else must be the same."""
+def misfit(built_for: Mapping[str, str], devices: Iterable[torch.device] | None) -> str | None:
+    """Why such kernels cannot run here. A processor may have more features, and all else must be the same.
+
+    Without `devices`, the program is taken to be on those that they were built for.
+    """
     try:
-        here = describe_machine(map(torch.device, built_for.get(_DEVICES, "").split()))
+        here = describe_machine(map(torch.device, built_for.get(_DEVICES, "").split()) if devices is None else devices)
     except RuntimeError:
         return f"they are for the devices {built_for[_DEVICES]!r:.100}, which this torch does not know"
     for name in {**here, **built_for}:
@@ -50,10 +53,6 @@ def misfit(built_for: Mapping[str, str]) -> str | None:
         elif needed != present:
             return f"they are for {name:.100} {needed!r:.100}, and here it is {present!r}"
     return None
-
-
-def are_for(built_for: Mapping[str, str], devices: Iterable[torch.device]) -> bool:
-    return set(built_for.get(_DEVICES, "").split()) == {str(device) for device in devices}
 
 
 def _processor_features() -> set[str]:

@@ -3,8 +3,8 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram, ModuleCallSignature
@@ -12,55 +12,50 @@ from torch.export import ExportedProgram, ModuleCallSignature
 from graphpickle._torch import pytrees
 from graphpickle._torch.modes import neutral_modes
 from graphpickle.compiled.kernels import Build, Kernels, KernelSet, Misfit
-from graphpickle.compiled.machines import are_for, misfit
-from graphpickle.compiled.signature import InputChecker, Signature
+from graphpickle.compiled.machines import misfit
+from graphpickle.compiled.signature import InputChecker
 from graphpickle.compiled.torch_private.running import without_autocast
 from graphpickle.errors import GraphPickleWarning, UnsupportedValueError, UsageError
 
 
-class _Route(NamedTuple):
-    signature: Signature
-    checker: InputChecker
-    run: Callable[[Sequence[Any]], Sequence[object]]
+class _Graph:
+    """Called as Kernels are."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        from graphpickle.compiled.torch_private.flattening import flatten_program  # it imports Dynamo
+
+        with neutral_modes():
+            self._module, self.signature = flatten_program(program)
+        self.checker = InputChecker(self.signature)
+        held = weights_of(program.state_dict, program.constants)
+        self._weights = [held[key] for key in self.signature.weights]
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[object]:
+        return self._module.forward(*self._weights, *inputs)
 
 
 class CompiledProgram:
     """The result of graphpickle.compile. Call it as you would the model."""
 
     def __init__(
-        self,
-        get_program: Callable[[], ExportedProgram],
-        call: ModuleCallSignature,
-        kernel_sets: Sequence[KernelSet],
-        kernels: Kernels | None,
+        self, get_program: Callable[[], ExportedProgram], call: ModuleCallSignature, kernel_sets: Sequence[KernelSet]
     ) -> None:
         """Building a program imports Dynamo, so `get_program` is not called while the kernels will do."""
         self._get_program = get_program
         self._program: ExportedProgram | None = None
         self._in_spec, self._out_spec = call.in_spec, call.out_spec
-        self._kernel_sets, self._kernels = list(kernel_sets), kernels
-        self._native = kernels and _Route(kernels.signature, InputChecker(kernels.signature), kernels)
+        self._kernel_sets = list(kernel_sets)
+        self._kernels: Kernels | None = None
         self._lock = threading.Lock()
         self._warned: set[str] = set()
-
-    @classmethod
-    def of(
-        cls, program: ExportedProgram, kernel_sets: Sequence[KernelSet], kernels: Kernels | None
-    ) -> "CompiledProgram":
-        compiled = cls(lambda: program, program.module_call_graph[0].signature, kernel_sets, kernels)
-        compiled._build_program()  # from now on the caller can change it
-        return compiled
 
     @property
     def program(self) -> ExportedProgram:
         """The graph. Its weights and buffers are the very tensors that the kernels use."""
-        return self._build_program()
-
-    def _build_program(self) -> ExportedProgram:
         with self._lock:
             if self._program is None:
                 self._program = self._get_program()
-                self._compiled_outline = _outline(self._program)
+                self._compiled_outline = _outline(self._program)  # from now on the caller can change it
                 del self._get_program
         return self._program
 
@@ -77,17 +72,34 @@ class CompiledProgram:
             )
         return list(self._kernel_sets)
 
+    def start(
+        self, weights: Mapping[str, Any], devices: Collection[torch.device] | None, *, only_first: bool = False
+    ) -> str | None:
+        """Load the first kernels that fit, which runs their code, or say why none do. `devices` are the program's."""
+        reasons = []
+        for built_for, read in self._kernel_sets[:1] if only_first else self._kernel_sets:
+            try:
+                if reason := misfit(built_for, devices):
+                    raise Misfit(reason)
+                self._kernels = Kernels(Build.unpack(read()), weights)
+            except Misfit as error:
+                reasons.append(str(error))
+            else:
+                return None
+        return "; ".join(dict.fromkeys(reasons)) or "it holds none"
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        route = self._native or self._graph
+        kernels = self._kernels
+        route: Kernels | _Graph = kernels or self._graph
         inputs = route.checker.varying(self._flatten(args, kwargs))
         needs_gradients = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs)
-        if self._kernels is not None:
-            reason = "an input requires gradients" if needs_gradients else self._kernels.misfit(inputs)
+        if kernels is not None:
+            reason = "an input requires gradients" if needs_gradients else kernels.misfit(inputs)
             if reason is not None:
                 self._warn_once(reason)
                 route = self._graph
         with torch.set_grad_enabled(needs_gradients), without_autocast():
-            outputs = route.run(inputs)
+            outputs = route(inputs)
         return pytrees.unflatten(route.signature.with_constants(outputs), self._out_spec)
 
     def __repr__(self) -> str:
@@ -97,14 +109,8 @@ class CompiledProgram:
         raise UsageError("a CompiledProgram cannot be pickled or copied", remedy="Use graphpickle.dumps and loads.")
 
     @functools.cached_property
-    def _graph(self) -> _Route:
-        from graphpickle.compiled.torch_private.flattening import flatten_program
-
-        with neutral_modes():
-            graph, signature = flatten_program(self.program)
-        held = weights_of(self.program.state_dict, self.program.constants)
-        weights = [held[key] for key in signature.weights]
-        return _Route(signature, InputChecker(signature), lambda inputs: graph.forward(*weights, *inputs))
+    def _graph(self) -> _Graph:
+        return _Graph(self.program)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         try:
@@ -130,23 +136,6 @@ def weights_of(state_dict: Mapping[str, Any], constants: Mapping[str, Any]) -> d
 def devices_of(program: ExportedProgram) -> set[torch.device]:
     examples = (node.meta.get("val") for node in program.graph.nodes)
     return {example.device for example in examples if isinstance(example, torch.Tensor)}
-
-
-def fitting_kernels(
-    kernel_sets: Sequence[KernelSet], weights: Mapping[str, Any], devices: Iterable[torch.device] | None
-) -> Kernels:
-    """The first set that can run here, or else Misfit. `devices` are the program's, where it has been built."""
-    reasons = []
-    for built_for, read in kernel_sets:
-        try:
-            if reason := misfit(built_for):
-                raise Misfit(reason)
-            if devices is not None and not are_for(built_for, devices):
-                raise Misfit(f"they are for other devices than {', '.join(sorted(map(str, devices)))}")
-            return Kernels(Build.unpack(read()), weights)
-        except Misfit as error:
-            reasons.append(str(error))
-    raise Misfit("; ".join(dict.fromkeys(reasons)) or "it holds none")
 
 
 def _outline(program: ExportedProgram) -> list[object]:

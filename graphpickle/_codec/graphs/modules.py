@@ -12,6 +12,7 @@ from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.hooks import encode_hooks
 from graphpickle._codec.graphs.module_paths import path_problem
 from graphpickle._codec.graphs.state import StateWriter
+from graphpickle._codec.native import COMPILE_AHEAD
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._codec.values.containers import as_pairs
@@ -44,7 +45,12 @@ class ModuleWriter:
         return members
 
 
-@codecs.encodes_instances(torch.jit.ScriptModule, modules.COMPILED_MODULE)
+@codecs.encodes_instances(modules.COMPILED_MODULE, "graphpickle.cache.compile.torch_private.module.CompiledModule")
+def _refuse_just_in_time(_: Encoder, module: nn.Module) -> Operand:
+    raise UnsupportedValueError(f"a {type(module).__name__} holds compiled code", remedy=COMPILE_AHEAD)
+
+
+@codecs.encodes_instances(torch.jit.ScriptModule)
 def _refuse_compiled(_: Encoder, module: nn.Module) -> Operand:
     raise UnsupportedValueError(
         f"a {type(module).__name__} holds compiled code", remedy="Save the module that it was made from."

@@ -18,6 +18,7 @@ from graphpickle._codec.values.constants import parse_device
 from graphpickle._format.schema import External, TensorHooks
 from graphpickle._format.tables import CONJUGATE, DATA, EXTERNAL, META, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from graphpickle._torch import pytrees, tensors
+from graphpickle.compiled.program import CompiledProgram
 from graphpickle.errors import Argument, Phrase, StateDictError, UnsupportedValueError, UsageError
 
 codecs = Codecs()
@@ -26,6 +27,11 @@ _LAZY_BITS = CONJUGATE | NEGATIVE
 # Tracing turns a tensor that the code makes into a buffer of this name, which no checkpoint of the model has.
 _TRACED_CONSTANT = "_tensor_constant"
 _PASS_WEIGHTS = Phrase("Pass the model's ", Argument("state_dict"), ", or ", Argument("fake", True), ".")
+
+
+def has_its_weights() -> UsageError:
+    applies = ' is for payloads saved with Options(tensors="external"), and this one was not'
+    return UsageError(Phrase(Argument("state_dict"), applies), remedy="Leave it out.")
 
 
 def state_of(root: Any) -> dict[str, Any]:
@@ -51,6 +57,8 @@ def _holders(root: object) -> Iterator[Any]:
         seen.add(id(value))
         if isinstance(value, nn.Module | torch.export.ExportedProgram):
             yield value
+        elif isinstance(value, CompiledProgram):
+            waiting.append(value.program)
         elif isinstance(value, list | tuple | dict):
             waiting += reversed(value.values() if isinstance(value, dict) else value)
 
@@ -109,8 +117,7 @@ class Externals:
     def accept(self, state: Mapping[str, Any] | None, views: list[View]) -> None:
         if self._tables.externals is None:
             if state:
-                applies = ' is for payloads saved with Options(tensors="external"), and this one was not'
-                raise UsageError(Phrase(Argument("state_dict"), applies), remedy="Leave it out.")
+                raise has_its_weights()
             return
         if self._decoder.fake and state is None:
             return

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
-from graphpickle._codec.native import encode_compiled_region
+from graphpickle._codec.native import COMPILE_AHEAD, encode_compiled_region
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.values.extensions import encode_reduced
 from graphpickle._format.schema import COMPILER_VALUES, LITERAL_TAGS, Operand, Row
@@ -28,6 +28,7 @@ from graphpickle.errors import InvalidPayloadError, MissingNameError, Unsupporte
 codecs = Codecs()
 
 _WRAPPER_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__")
+_CACHED_FUNCTIONS_HOME = "graphpickle.cache.compile.wrappers"
 FUNCTION_TYPES = (
     types.FunctionType,
     types.BuiltinFunctionType,
@@ -109,6 +110,8 @@ def _nameless(target: object) -> UnsupportedValueError:
         return UnsupportedValueError(
             f"the class {target.__qualname__} has no importable name", remedy="Define it at module level."
         )
+    if getattr(target, "__globals__", {}).get("__name__") in (closures.COMPILED_FUNCTIONS_HOME, _CACHED_FUNCTIONS_HOME):
+        return UnsupportedValueError("this function holds compiled code", remedy=COMPILE_AHEAD)
     own_name = getattr(target, "__qualname__", None) or f"this {type(target).__name__}"
     what = "a lambda" if own_name.endswith("<lambda>") else own_name
     remedy = "Define it at module level, or register it as a custom operator with torch.library."

@@ -9,6 +9,7 @@ import itertools
 from graphpickle._format.budget import BYTE, Budget
 from graphpickle._format.schema import (
     COMPOSITE_TAGS,
+    NOTHING,
     STATEMENTS,
     BuiltTensor,
     FixedDict,
@@ -25,7 +26,6 @@ from graphpickle._format.tables import FAKE, META, Tables
 from graphpickle._format.validate.tensor_cost import TENSOR
 from graphpickle.errors import InvalidPayloadError
 
-_NOTHING = ("const", None)
 _TENSOR_TAGS = tags_of(BuiltTensor)
 _HARMLESS_TAGS = tags_of(Leaf, Sequence, Slice, FixedDict)
 
@@ -42,7 +42,7 @@ def drop_unreached(tables: Tables, budget: Budget) -> None:
         tag = values[operand][0]
         if tag == GraphValue.tag or not (tag in _HARMLESS_TAGS or operand in held_by_bases):
             raise InvalidPayloadError(f"a {tag!r} entry belongs to nothing that was saved")
-        values[operand] = _NOTHING
+        values[operand] = NOTHING
     tables.module_metadata = [metadata for metadata in tables.module_metadata if metadata.module in reached]
     # Tensors stay, since the place of each storage's data follows from those before it.
     if unreached := [operand for operand in strays if operand < 0]:
@@ -50,6 +50,10 @@ def drop_unreached(tables: Tables, budget: Budget) -> None:
         kinds = (tables.storage_kinds[kind] for storage, kind in enumerate(tables.storages) if storage not in kept)
         nbytes = sum(kind.nbytes for kind in kinds if kind.source not in (FAKE, META))
         budget.spend(len(unreached) * TENSOR + nbytes * BYTE)
+
+
+def reached_from(tables: Tables, operands: set[Operand]) -> set[Operand]:
+    return _reached(tables, _links_outside_rows(tables), operands)
 
 
 def _reached(tables: Tables, links: dict[Operand, list[Operand]], layer: set[Operand]) -> set[Operand]:

@@ -12,6 +12,7 @@ from graphpickle.cli.files import (
     open_output,
     output_format,
     require_other_file,
+    require_other_weights,
 )
 from graphpickle.errors import ConversionError, MetadataWarning, Phrase, UsageError
 from graphpickle.options import Options
@@ -35,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     _check(arguments, source, target)
     level = Options.compression_level if arguments.level is None else arguments.level
     options = Options(compress_weights=arguments.compress is not False, compression_level=level)
-    if source == target == "gpk" and (arguments.device, arguments.tensors, arguments.weights) == (None, None, None):
+    changes = arguments.device, arguments.tensors, arguments.weights
+    if source == target == "gpk" and changes == (None, None, None) and not arguments.plain_containers:
         _recompress(arguments, options)
         return 0
     from graphpickle.cli.convert.objects import convert
@@ -68,10 +70,10 @@ def _check(arguments: argparse.Namespace, source: str, target: str) -> None:
         )
     if arguments.weights is not None and arguments.tensors in ("fake", "external"):
         raise UsageError("--weights adds what --drop-weights and --fake leave out", remedy="Pass one of them.")
-    require_other_file(arguments.output, arguments.weights)
+    require_other_weights(arguments.output, arguments.weights)
     devices = device_targets(arguments)
     drops_data = arguments.tensors in ("fake", "external") or any(device.startswith("meta") for device in devices)
-    if drops_data or not source == target == "gpk":
+    if drops_data or arguments.plain_containers or not source == target == "gpk":
         require_other_file(arguments.output, arguments.input)
 
 

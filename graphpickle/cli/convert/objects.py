@@ -7,15 +7,17 @@ import warnings
 
 from graphpickle.cli import terminal
 from graphpickle.cli.convert import pt2, safetensors
-from graphpickle.cli.files import open_output, require_other_file
+from graphpickle.cli.files import is_stream, open_output, require_other_file
 from graphpickle.cli.loading import PayloadFile, payload_file, sole_graph
 from graphpickle.errors import ConversionError, GraphPickleWarning
 from graphpickle.options import Options
 from graphpickle.pickler import dump, dumps, loads
+from graphpickle.tools.conversion.weights import checkpoint_keys
 from graphpickle.tools.flexflow import to_flexflow
 
 
-def convert(arguments: argparse.Namespace, source: str, target: str, options: Options) -> None:
+def read_object(arguments: argparse.Namespace, source: str, target: str) -> tuple[object, str]:
+    """What the input holds, and which of its tensor data a payload made from it is to hold."""
     tensors = arguments.tensors
     if source == "gpk":
         with payload_file(arguments.input, arguments) as file:
@@ -24,9 +26,14 @@ def convert(arguments: argparse.Namespace, source: str, target: str, options: Op
             root = _read_payload(file, arguments, target, tensors)
     else:
         root = _read_foreign(arguments, source)
+    return root, tensors or "real"
+
+
+def convert(arguments: argparse.Namespace, source: str, target: str, options: Options) -> None:
+    root, tensors = read_object(arguments, source, target)
     if target == "gpk":
         with open_output(arguments.output) as out, terminal.progress_bar(f"writing {arguments.output}") as progress:
-            dump(root, out, dataclasses.replace(options, tensors=tensors or "real"), progress=progress)
+            dump(root, out, dataclasses.replace(options, tensors=tensors), progress=progress)
     elif target == "pt2":
         pt2.write(root, arguments.output)
     elif target == "safetensors":
@@ -84,9 +91,9 @@ def _with_weights(root: object, arguments: argparse.Namespace) -> object:
 def _load_with(file: PayloadFile, name: str, *, meta: bool) -> object:
     if not file.weights.can_take_data():
         raise _without_data(file.name)
-    state = safetensors.read(name)
-    root = file.load(meta=meta, state_dict=state)
-    if unused := sorted(state.keys() - file.weights.left_out):
+    piped = safetensors.read(name) if is_stream(name) else None
+    root = file.load(meta=meta, state_dict=name if piped is None else piped)
+    if unused := sorted((checkpoint_keys(name) if piped is None else piped.keys()) - file.weights.left_out):
         message = f"the model has no place for {len(unused)} of the tensors in {name}, such as {unused[0]!r}."
         warnings.warn(message, GraphPickleWarning, stacklevel=1)
     return root

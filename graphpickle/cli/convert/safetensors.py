@@ -1,5 +1,6 @@
 """Weights to and from safetensors."""
 
+import io
 import shutil
 import tempfile
 from pathlib import Path
@@ -8,6 +9,7 @@ from types import ModuleType
 import torch
 
 from graphpickle._format.files import clean_path
+from graphpickle._format.urls import as_url
 from graphpickle.cli.files import open_input, open_output
 from graphpickle.cli.remedies import first_line
 from graphpickle.errors import ConversionError
@@ -18,7 +20,7 @@ def read(name: str) -> dict[str, torch.Tensor]:
     library = _library()
     with open_input(name) as file:
         try:
-            return library.load_file(file.name) if hasattr(file, "name") else library.load(file.read())
+            return library.load_file(file.name) if isinstance(file, io.BufferedReader) else library.load(file.read())
         except Exception as error:
             raise ConversionError(
                 f"{name} cannot be read as safetensors ({first_line(error)})", remedy="Check that it is one, and whole."
@@ -50,7 +52,7 @@ def write(root: object, name: str) -> None:
 
 def _folder(name: str) -> Path | None:
     path = clean_path(name)
-    return None if name == "-" or (path.exists() and not path.is_file()) else path.parent
+    return None if name == "-" or as_url(name) or (path.exists() and not path.is_file()) else path.parent
 
 
 def _own_memory(key: object, value: object, used: set[int]) -> torch.Tensor:

@@ -28,8 +28,6 @@ from graphpickle.compiled.torch_private.sizes import Symbols, dimension_order, f
 from graphpickle.compiled.torch_private.wrappers import forwarding_wrapper, standalone_wrapper
 from graphpickle.errors import CompileError, UsageError
 
-# The number of threads is the server's to choose, where Inductor would build in this process's.
-_DEFAULTS = {"cpp_wrapper": False, "cpp.dynamic_threads": True}
 _FIXED = {
     "freezing": (False, "it would build a second copy of the weights into the kernels"),
     "triton.cudagraphs": (False, "CUDA graphs belong to one process"),
@@ -53,7 +51,18 @@ def inductor_settings(options: Mapping[str, object]) -> dict[str, object]:
             raise UsageError(f"the option {name} got {value!r}", remedy=f"Pass a value such as {known[name]!r}.")
         if name in _FIXED and value != _FIXED[name][0]:
             raise UsageError(f"{name}={value!r} is not possible: {_FIXED[name][1]}", remedy="Leave it out.")
-    return {**_DEFAULTS, **given, **{name: value for name, (value, _) in _FIXED.items()}}
+    return {"cpp_wrapper": False, **given, **_threads(given), **{name: value for name, (value, _) in _FIXED.items()}}
+
+
+def _threads(given: Mapping[str, Any]) -> dict[str, object]:
+    """Their number is the server's to choose, unless an option fixes it or tunes the kernels for it."""
+    is_tuned = any(value for name, value in given.items() if name.startswith("max_autotune"))
+    asked = given.get("cpp.threads") or 0
+    count = asked if asked > 0 else torch.get_num_threads()
+    if given.get("cpp.dynamic_threads", not is_tuned and asked <= 0):
+        # Told of one thread, Inductor lets every thread of a parallel region repeat a scalar's update.
+        return {"cpp.dynamic_threads": True, "cpp.threads": max(count, 2)}
+    return {"cpp.dynamic_threads": False, "cpp.threads": count}
 
 
 def lower(

@@ -23,6 +23,7 @@ from graphpickle._targets.names import stable_name
 from graphpickle._torch.closures import describe_closure
 from graphpickle._torch.made_targets import describe_target
 from graphpickle._torch.operators import OPERATOR_TYPES
+from graphpickle.compiled.program import CompiledProgram
 from graphpickle.errors import UsageError
 from graphpickle.tools.compare import arrays, graphs, symbols, tensors, values
 from graphpickle.tools.compare.torch_private import parts
@@ -155,6 +156,11 @@ def _by_parts(parts_of: Callable[[T], dict[str, object]]) -> Comparison:
     return lambda walk, pair: by_key(pair.place.value_at(""), parts_of(pair.a), parts_of(pair.b))
 
 
+def _compiled_parts(compiled: CompiledProgram) -> dict[str, object]:
+    kernel_sets = [(built_for, read()) for built_for, read in compiled.kernel_sets()]
+    return {".program": compiled.program, ".kernel_sets()": kernel_sets}
+
+
 _COMPARISONS: tuple[tuple[type | tuple[type, ...], Comparison], ...] = (
     (fx.Node, graphs.compare_node_references),
     ((list, tuple), values.compare_sequences),
@@ -169,6 +175,7 @@ _COMPARISONS: tuple[tuple[type | tuple[type, ...], Comparison], ...] = (
     (nn.Module, graphs.compare_modules),
     (fx.Graph, graphs.compare_graphs),
     (ExportedProgram, _by_parts(parts.program_parts)),
+    (CompiledProgram, _by_parts(_compiled_parts)),
     (parts.TreeSpec, _by_parts(parts.tree_spec_parts)),
     (NodeSource, graphs.compare_node_sources),
     (RemovableHandle, _by_parts(parts.hook_handle_parts)),

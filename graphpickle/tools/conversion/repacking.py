@@ -16,7 +16,10 @@ _THREADS = min(os.cpu_count() or 1, 8)
 def verify(file: BinaryIO, limits: Limits, progress: Progress | None) -> None:
     """Every rule of the tables, every checksum, and that each chunk unpacks to its size."""
     with file_source(file) as source:
-        _check_chunks(read_payload(source, limits, meta=True), progress, unpack=True)
+        payload = read_payload(source, limits, meta=True)
+        for kind in payload.container.frames if source.is_remote else ():
+            payload.container.stored_frame(kind)
+        _check_chunks(payload, progress, unpack=True)
 
 
 def verify_checksums(file: BinaryIO, limits: Limits) -> None:

@@ -5,6 +5,7 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
+from graphpickle._codec.tensors.checkpoints import Checkpoint
 from graphpickle._codec.tensors.externals import state_of
 from graphpickle._codec.values.constants import torch_constant
 from graphpickle._format.payload import read_payload
@@ -60,6 +61,10 @@ class SavedWeights:
             blank = torch.empty(0, dtype=torch_constant("dtype", layout.dtype), device="cpu")
             state[key] = blank.set_(memories[storage], layout.offset, layout.shape, layout.stride)  # type: ignore[call-overload]
         return state
+
+
+def checkpoint_keys(location: str) -> set[str]:
+    return Checkpoint(location).names()
 
 
 def state_dict_in(root: object) -> dict[str, object]:

@@ -10,6 +10,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 
 from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.graphs.compiled import CompiledWriter
 from graphpickle._codec.graphs.metadata import MetadataWriter
 from graphpickle._codec.graphs.modules import ModuleWriter
 from graphpickle._codec.graphs.nodes import GraphWriter
@@ -17,6 +18,8 @@ from graphpickle._codec.graphs.programs import ProgramWriter
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._format.schema import CHILDREN, Operand
 from graphpickle._torch.programs import PART_NAMES
+from graphpickle.compiled.kernels import KernelSet
+from graphpickle.compiled.program import CompiledProgram
 
 T = TypeVar("T")
 
@@ -65,6 +68,11 @@ class _Programs(ProgramWriter):
         return list(parts.values())
 
 
+class _Compiled(CompiledWriter):
+    def kernel_sets(self, compiled: CompiledProgram) -> list[KernelSet]:
+        return []
+
+
 class _Metadata(MetadataWriter):
     """Only what the graph assumes of its inputs bears on its behaviour."""
 
@@ -87,6 +95,7 @@ _WRITERS: dict[object, Any] = {
     GraphWriter: _Graphs,
     ModuleWriter: _Modules,
     ProgramWriter: _Programs,
+    CompiledWriter: _Compiled,
     MetadataWriter: _Metadata,
     SymbolWriter: _Symbols,
 }

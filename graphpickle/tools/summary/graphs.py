@@ -91,6 +91,8 @@ class Contents:
         match view := self.tables.view(operand):
             case schema.Sequence() | schema.NamedTupleValue() | schema.Deque() | schema.Tree() | schema.AnySet():
                 return [(f"[{index}]", item) for index, item in enumerate(view.items)]
+            case schema.CompiledProgram():
+                return [(".program", view.program)]
             case schema.Mapping() | schema.DefaultDict():
                 return [(f"[{self.types.of(key).text}]", item) for key, item in view.pairs.items()]
         return [(f".{shortened(name)}", member) for name, member in self.members(operand).items()]

@@ -84,7 +84,7 @@ class Summary:
     custom_operators: tuple[str, ...]
     private_names: tuple[str, ...]
     unstable_names: tuple[str, ...]
-    compiled_code: tuple[str, ...] = ()
+    compiled_code: tuple[dict[str, str], ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The same fields as dicts, lists, strings and numbers, ready for JSON."""
@@ -144,9 +144,10 @@ def _names_to_trust(tables: Tables) -> tuple[str, ...]:
     return tuple(sorted({*map(str, names), *registered_names(rows)}))
 
 
-def _compiled_code(tables: Tables, code: schema.Native) -> str:
-    built_for = ", ".join(f"{key} {tables.constant(value)}" for key, value in tables.named(code.built_for).items())
-    return shortened(f"{tables.constant(code.kind)}, for {built_for}")
+def _compiled_code(tables: Tables, code: schema.Native) -> dict[str, str]:
+    """Its kind, and what it was built for."""
+    built_for = {key: text for key, text in tables.named(code.built_for).items() if isinstance(text, str)}
+    return {"kind": str(code.kind), **built_for}
 
 
 def _is_private(name: str) -> bool:

@@ -82,13 +82,16 @@ def sections(summary: "Summary") -> list[Section]:
             ("dtype", "device", "data", ">tensors", ">size"),
             [(w.dtype, w.device, w.data, f"{w.tensors:,}", size_text(w.bytes)) for w in summary.weights],
         ),
+        *(
+            Section("Compiled code, which runs only with native=True", ("", ""), list(code.items())[:_MOST_VALUES])
+            for code in list({tuple(code.items()): code for code in summary.compiled_code}.values())[:_MOST_VALUES]
+        ),
         Section(
             "Frames",
             ("name", ">stored", ">unpacked"),
             [(frame.name, size_text(frame.stored_bytes), size_text(frame.bytes)) for frame in summary.frames],
         ),
         Section("Names that need trust", ("",), [(name,) for name in summary.untrusted_names]),
-        Section("Compiled code, which runs only with native=True", ("",), [(code,) for code in summary.compiled_code]),
         Section("Custom operators", ("",), [(name,) for name in summary.custom_operators]),
         Section(
             "Private torch names",

@@ -101,6 +101,8 @@ class Types:
                 return Type(f"{view.tag} {shortened(view.name)}")
             case schema.Program():
                 return Type("ExportedProgram")
+            case schema.CompiledProgram():
+                return Type("CompiledProgram")
             case schema.GraphValue():
                 return Type("Graph")
         return Type(str(tables.tag(operand)))

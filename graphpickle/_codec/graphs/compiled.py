@@ -1,0 +1,106 @@
+"""A CompiledProgram: its ExportedProgram, and a frame for each set of kernels."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+
+from torch.export import ExportedProgram, ModuleCallSignature
+
+from graphpickle._codec.decoder import Decoder
+from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.native import NativeCode
+from graphpickle._codec.registry import Codecs
+from graphpickle._format import compression, schema
+from graphpickle._format.schema import Operand
+from graphpickle.compiled.kernels import KernelSet
+from graphpickle.compiled.program import CompiledProgram, devices_of, weights_of
+from graphpickle.errors import GraphPickleWarning, InvalidPayloadError
+
+codecs = Codecs()
+
+
+class CompiledWriter:
+    def __init__(self, _: Encoder) -> None:
+        """Fingerprints put another in its place."""
+
+    def kernel_sets(self, compiled: CompiledProgram) -> list[KernelSet]:
+        return compiled.kernel_sets()
+
+
+@codecs.encodes(CompiledProgram)
+def _encode_compiled(encoder: Encoder, compiled: CompiledProgram) -> Operand:
+    def describe() -> schema.Row:
+        kernel_sets = encoder.part(CompiledWriter).kernel_sets(compiled)
+        codes = [NativeCode(schema.KERNELS, *kernel_set) for kernel_set in kernel_sets]
+        return "compiled_program", encoder.at(".program", compiled.program), *encoder.items(codes)
+
+    return encoder.shared(compiled, describe)
+
+
+@codecs.decodes("compiled_program")
+def _decode_compiled(decoder: Decoder, program: ExportedProgram, *_: NativeCode) -> CompiledProgram:
+    calls = [entry.signature for entry in program.module_call_graph[:1]]
+    if not calls or not is_whole_call(calls[0]):
+        raise InvalidPayloadError("a compiled program does not say how it is called")
+    kernel_sets = decoder.part(KernelReader).read(schema.CompiledProgram(decoder.tables.values[decoder.position]))
+    compiled = CompiledProgram(lambda: program, calls[0], kernel_sets)
+    decoder.part(KernelReader).programs.append(compiled)
+    return compiled
+
+
+def warn_of_misfit(reason: str, stack_level: int) -> None:
+    warnings.warn(
+        f"the compiled program runs its graph, since its kernels do not fit: {reason}. "
+        "To add kernels for this machine, compile it again here.",
+        GraphPickleWarning,
+        stacklevel=stack_level + 1,
+    )
+
+
+def is_whole_call(call: object) -> bool:
+    if type(call) is not ModuleCallSignature or None in (getattr(call, part, None) for part in ("in_spec", "out_spec")):
+        return False
+    return [child.type for child in call.in_spec.children()] == [tuple, dict]
+
+
+class KernelReader:
+    """Kernels stay packed. They are kept even by a load that may not run them, so that a save does not lose them."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._frames: set[str] = set()
+        self._total = 0
+        self.programs: list[CompiledProgram] = []
+
+    def start_programs(self, stack_level: int) -> None:
+        """Once their graphs are whole, and on the devices that were asked for."""
+        for compiled in self.programs:
+            program = compiled.program
+            if self._decoder.request.native:
+                weights = weights_of(program.state_dict, program.constants)
+                reason = "its tensors are fake" if self._decoder.fake else compiled.start(weights, devices_of(program))
+                if reason is not None:
+                    warn_of_misfit(reason, stack_level + 1)
+
+    def read(self, row: schema.CompiledProgram) -> list[KernelSet]:
+        natives = [schema.Native(self._decoder.tables.values[operand]) for operand in row.kernels]  # type: ignore[index]
+        built_for = [self._decoder.value(native.built_for) for native in natives]
+        if not all(type(text) is str for items in built_for for item in items.items() for text in item):
+            raise InvalidPayloadError("what kernels were built for is not text")
+        if any(native.kind != schema.KERNELS for native in natives):
+            raise InvalidPayloadError("a compiled program holds code of another kind")
+        if self._decoder.fake:
+            return []
+        return [self._kept(str(native.frame), items) for native, items in zip(natives, built_for, strict=True)]
+
+    def _kept(self, frame: str, built_for: Mapping[str, str]) -> KernelSet:
+        container, limits = self._decoder.container, self._decoder.request.limits
+        if frame in self._frames:
+            raise InvalidPayloadError("two sets of kernels share a frame")
+        container.check_frame_length(frame, limits)
+        self._frames.add(frame)
+        length = container.frames[frame].length
+        self._total += length
+        limits.enforce("max_decompressed_bytes", self._total)
+        stored = memoryview(bytes(container.stored_frame(frame)))
+        return KernelSet(dict(built_for), functools.partial(compression.decompress, stored, length))
