@@ -78,8 +78,8 @@ class Kernels:
         self._conditions = compile(build.conditions, "<size conditions>", "eval")
         try:
             self._call = load_wrapper(build.wrapper)
-        except (ImportError, OSError) as error:
-            raise Misfit(f"they cannot be loaded here ({error})") from error
+        except Exception as error:  # the system's loader, Triton and the GPU's driver each have their own
+            raise Misfit(f"they cannot be loaded here ({type(error).__name__}: {error!s:.300})") from error
 
     def misfit(self, inputs: Sequence[Any]) -> str | None:
         """Why these inputs, for which the program holds, are not for the kernels."""

@@ -89,6 +89,7 @@ def test_kernels_for_an_absent_gpu_do_not_fit():
 
 
 def test_a_library_that_the_system_refuses_leaves_the_graph(payload, monkeypatch):
+    monkeypatch.setattr("graphpickle.compiled.torch_private.running._FUNCTIONS", {})
     monkeypatch.setattr("pathlib.Path.write_bytes", lambda path, _: path.write_text("not a library"))
     with pytest.warns(GraphPickleWarning, match="cannot be loaded here"):
         compiled = graphpickle.loads(payload, native=True)

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
 
 from torch.export import ExportedProgram, ModuleCallSignature
 
@@ -68,8 +67,8 @@ class KernelReader:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._frames: set[str] = set()
-        self._total = 0
+        self._frames: set[Operand] = set()
+        self._total = 0  # of the frames, unpacked
         self.programs: list[CompiledProgram] = []
 
     def start_programs(self, stack_level: int) -> None:
@@ -84,23 +83,25 @@ class KernelReader:
 
     def read(self, row: schema.CompiledProgram) -> list[KernelSet]:
         natives = [schema.Native(self._decoder.tables.values[operand]) for operand in row.kernels]  # type: ignore[index]
-        built_for = [self._decoder.value(native.built_for) for native in natives]
-        if not all(type(text) is str for items in built_for for item in items.items() for text in item):
-            raise InvalidPayloadError("what kernels were built for is not text")
-        if any(native.kind != schema.KERNELS for native in natives):
-            raise InvalidPayloadError("a compiled program holds code of another kind")
-        if self._decoder.fake:
-            return []
-        return [self._kept(str(native.frame), items) for native, items in zip(natives, built_for, strict=True)]
+        for native in natives:
+            self._check(native)
+        return [] if self._decoder.fake else list(map(self._kept, natives))
 
-    def _kept(self, frame: str, built_for: Mapping[str, str]) -> KernelSet:
-        container, limits = self._decoder.container, self._decoder.request.limits
-        if frame in self._frames:
+    def _check(self, native: schema.Native) -> None:
+        if native.kind != schema.KERNELS:
+            raise InvalidPayloadError("a compiled program holds code of another kind")
+        if native.frame in self._frames:
             raise InvalidPayloadError("two sets of kernels share a frame")
+        self._frames.add(native.frame)
+        if not all(type(text) is str for text in self._decoder.tables.items(native.built_for)):
+            raise InvalidPayloadError("what kernels were built for is not text")
+
+    def _kept(self, native: schema.Native) -> KernelSet:
+        container, limits, frame = self._decoder.container, self._decoder.request.limits, str(native.frame)
         container.check_frame_length(frame, limits)
-        self._frames.add(frame)
         length = container.frames[frame].length
         self._total += length
         limits.enforce("max_decompressed_bytes", self._total)
         stored = memoryview(bytes(container.stored_frame(frame)))
-        return KernelSet(dict(built_for), functools.partial(compression.decompress, stored, length))
+        built_for = dict(self._decoder.value(native.built_for))
+        return KernelSet(built_for, functools.partial(compression.decompress, stored, length))

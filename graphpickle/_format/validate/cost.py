@@ -155,14 +155,16 @@ def _checked_for_each_graph(tables: Tables, sizes: list[int]) -> int:
 
 def _pay_for_shared_graphs(tables: Tables, budget: Budget) -> None:
     """Each GraphModule and each program checks the nodes of its graph. A graph without either is no module."""
-    if len(tables.graphs) <= 2 and len(tables.operands_of(schema.GraphModule, schema.Program)) <= 2:
+    checkers = tables.operands_of(schema.GraphModule, schema.Program, schema.CompiledProgram)
+    if len(tables.graphs) <= 2 and len(checkers) <= 2:
         return
     graph_of: dict[int, int] = {}
     for _, state in tables.each(schema.ModuleState):
         if graph := tables.view_as(state.graph, schema.GraphValue):
             graph_of[state.subject] = graph.graph
-    programs = [graph_of.get(program.graph_module) for _, program in tables.each(schema.Program)]
-    users = collections.Counter([*graph_of.values(), *programs])
+    programs = {operand: graph_of.get(program.graph_module) for operand, program in tables.each(schema.Program)}
+    compiled = [programs.get(row.program) for _, row in tables.each(schema.CompiledProgram)]
+    users = collections.Counter([*graph_of.values(), *programs.values(), *compiled])
     extra = sum(
         max(0, count - 2) * len(tables.graphs[graph].names) for graph, count in users.items() if graph is not None
     )

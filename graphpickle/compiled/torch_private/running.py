@@ -1,5 +1,6 @@
 """Loading and calling generated code. On the CPU that imports neither Inductor nor Dynamo, which take seconds."""
 
+import hashlib
 import importlib
 import importlib.machinery
 import os
@@ -19,6 +20,7 @@ without_autocast = torch._C._DisableAutocast
 _GUARDS: Any = torch._C._dynamo.guards
 _DATA_POINTER_VARIABLE = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
 _POOL_ALIGNMENT = 64
+_FUNCTIONS: dict[str, object] = {}  # by the digest of their library
 
 
 class Wrapper(NamedTuple):
@@ -45,7 +47,6 @@ STAND_INS = {
 
 
 def load_wrapper(wrapper: Wrapper) -> Call:
-    """Raises ImportError or OSError if this process lacks something that the code needs."""
     if not all(map(find_operator, wrapper.operators)):
         importlib.import_module("torch._inductor.lowering")  # it defines operators of its own
     if missing := [name for name in wrapper.operators if not find_operator(name)]:
@@ -53,23 +54,27 @@ def load_wrapper(wrapper: Wrapper) -> Call:
     if wrapper.triton_bundle is not None:
         importlib.import_module("torch._inductor.triton_bundler").TritonBundler.read_and_emit(wrapper.triton_bundle)
     torch.cpu._init_amx()  # Linux lets a process use those instructions only after it has asked
-    names: dict[str, Any] = {**STAND_INS, "__name__": "graphpickle_kernels", **_load_libraries(wrapper.libraries)}
+    kernels = {name: _load_function(*library) for name, library in wrapper.libraries.items()}
+    names: dict[str, Any] = {**STAND_INS, **kernels, "__name__": "graphpickle_kernels"}
     exec(compile(wrapper.source, "<kernels>", "exec", dont_inherit=True), names)
     names.update(wrapper.constants)
     return names["call"]
 
 
-def _load_libraries(libraries: dict[str, tuple[str, bytes]]) -> dict[str, object]:
-    os.environ[_DATA_POINTER_VARIABLE] = str(_GUARDS._torchinductor_pyobject_tensor_data_ptr)  # each library reads it
-    functions = {}
-    with tempfile.TemporaryDirectory(prefix="graphpickle-") as folder:
-        for name, (function, library) in libraries.items():
-            path = os.path.join(folder, f"{name}.so")
+def _load_function(function: str, library: bytes) -> object:
+    """A library is never unloaded, so each is loaded once."""
+    digest = hashlib.sha256(library).hexdigest()
+    if digest not in _FUNCTIONS:
+        os.environ[_DATA_POINTER_VARIABLE] = str(
+            _GUARDS._torchinductor_pyobject_tensor_data_ptr
+        )  # the library reads it
+        with tempfile.TemporaryDirectory(prefix="graphpickle-") as folder:
+            path = os.path.join(folder, f"{digest}.so")
             Path(path).write_bytes(library)
-            loader = importlib.machinery.ExtensionFileLoader(f"{Path(folder).name}.{name}.{function}", path)
+            loader = importlib.machinery.ExtensionFileLoader(f"graphpickle_{digest}.{function}", path)
             module = loader.create_module(importlib.machinery.ModuleSpec(loader.name, loader, origin=path))
-            functions[name] = getattr(module, function)
-    return functions
+        _FUNCTIONS[digest] = getattr(module, function)
+    return _FUNCTIONS[digest]
 
 
 def is_intercepted() -> bool:

@@ -5,6 +5,7 @@ out, and only those statements are kept that `call` needs. running.py supplies t
 """
 
 import ast
+import functools
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,13 +25,13 @@ def standalone_wrapper(graph: Any) -> Wrapper:
     """`graph` is a CompiledFxGraph."""
     module = PyCodeCache.load_by_key_path(graph.cache_key, graph.write_to_disk(), graph.cache_linemap, graph.constants)
     tree = ast.parse(graph.source_code)
-    libraries = {}
+    libraries, read_once = {}, functools.cache(Path.read_bytes)  # repeated layers share a library
     for statement in tree.body:
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(func=ast.Attribute(attr=builder))):
                 if builder in _BUILDERS:
                     kernel = getattr(module, name)
-                    libraries[name] = (kernel.__name__, Path(kernel.__self__.__file__).read_bytes())
+                    libraries[name] = (kernel.__name__, read_once(Path(kernel.__self__.__file__)))
     attributes = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     external = {name.split(".")[1] for name in attributes if name.startswith("extern_kernels.")}
     are_torchs = all(getattr(module.extern_kernels, name) is getattr(torch, name, None) for name in external)
