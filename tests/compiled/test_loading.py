@@ -104,7 +104,7 @@ def test_compiling_again_adds_kernels_for_another_machine_and_replaces_its_own(p
         assert main(["compile", str(path), str(path)]) == 0
     assert "[2/3] compiling" in capsys.readouterr().err
     summary = graphpickle.inspect(path)
-    assert ["avx1024" in built_for["processor features"] for built_for in summary.kernels] == [True, False]
+    assert ["avx1024" in built_for["processor features"] for built_for in summary.compiled_code] == [True, False]
     assert summary.weights == graphpickle.inspect(payload).weights
     for machine in (lambda: None, processor):
         machine()
@@ -173,7 +173,7 @@ def test_the_other_commands_take_it(payload, tmp_path, capsys):
     (tmp_path / "model.gpk").write_bytes(payload)
     assert main(["inspect", path]) == 0
     text = capsys.readouterr().out
-    assert all(part in text for part in ("CompiledProgram", "Kernels built for", torch.__version__, "root.program"))
+    assert all(part in text for part in ("CompiledProgram", "processor features", torch.__version__, "root.program"))
     assert main(["convert", path, f"{path}.gpk", "--no-compress"]) == 0
     assert main(["diff", path, f"{path}.gpk"]) == main(["verify", path]) == 0
     assert main(["source", path, "--plain-containers", "-o", f"{path}.py"]) == 0

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 
 import graphpickle as gp
-from tests.frozen import compiler_cases
+from tests.frozen import compiled_cases, compiler_cases
 from tests.frozen.cases import FOLDER
 from tests.inputs.hard_graphs import CASES
 from tests.support.payloads import documents_of, sealed
@@ -57,6 +57,7 @@ def seeds():
     # The frozen payloads add the rarer tags.
     frozen = [path.read_bytes() for path in sorted(FOLDER.glob("*.gpk")) if path.stem in _FROZEN]
     frozen += [(compiler_cases.FOLDER / f"{name}.gpk").read_bytes() for name in ("values", "graph")]
+    frozen.append((compiled_cases.FOLDER / "linear.gpk").read_bytes())
     payloads = [*frozen, *payloads]
     return [(payload, documents_of(payload)) for payload in payloads]
 

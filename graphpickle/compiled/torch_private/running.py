@@ -65,9 +65,7 @@ def _load_function(function: str, library: bytes) -> object:
     """A library is never unloaded, so each is loaded once."""
     digest = hashlib.sha256(library).hexdigest()
     if digest not in _FUNCTIONS:
-        os.environ[_DATA_POINTER_VARIABLE] = str(
-            _GUARDS._torchinductor_pyobject_tensor_data_ptr
-        )  # the library reads it
+        os.environ[_DATA_POINTER_VARIABLE] = str(_GUARDS._torchinductor_pyobject_tensor_data_ptr)
         with tempfile.TemporaryDirectory(prefix="graphpickle-") as folder:
             path = os.path.join(folder, f"{digest}.so")
             Path(path).write_bytes(library)

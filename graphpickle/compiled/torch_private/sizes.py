@@ -30,7 +30,7 @@ _MOST_COMBINED = 3  # every choice of ones is tried for this many symbols; for m
 
 
 def hint_of(size: Any) -> int:
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    return size if type(size) is int else size.node.hint
 
 
 def dimension_order(example: object) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from graphpickle._targets.table import called_names, example_rows, registered_na
 from graphpickle.options import Limits, as_limits
 from graphpickle.tools.summary.graphs import Contents, SavedGraph
 from graphpickle.tools.summary.text import plain_text, sections
-from graphpickle.tools.summary.types import Shape, Type, shortened
+from graphpickle.tools.summary.types import Shape, Type
 
 _TORCH_NAMESPACES = frozenset(
     """aten prim prims higher_order quantized _quantized quantized_decomposed quantization sparse mkl mkldnn onednn
