@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-SECTIONS = ("graphs", "fidelity", "weights", "scale")
+SECTIONS = ("graphs", "fidelity", "weights", "scale", "calls")
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ import torch._dynamo
 from torch import nn
 
 import graphpickle
-from benchmarks.measuring import compile_package, print_machine, print_table
+from benchmarks.measuring import REPOSITORY, compile_package, print_machine, print_table
 from benchmarks.workloads import LLAMA_SHAPES, Llama
 
 Method = Callable[[nn.Module, torch.Tensor, Path], Any]
@@ -56,7 +56,8 @@ MODELS: dict[str, Callable[[], tuple[nn.Module, torch.Tensor]]] = {
     "Llama": lambda: llama(2),
     "Llama, one break": lambda: broken(*llama(2)),
 }
-DEEP_LLAMA = "32-layer Llama"
+EXPORTED, COMPILED = "32-layer Llama", "30-layer Llama"
+DEEP_LLAMAS = {EXPORTED: 32, COMPILED: 30}
 
 
 def graph_cache(model: nn.Module, x: torch.Tensor, saved: Path) -> Any:
@@ -121,7 +122,7 @@ EXPORTERS: dict[str, Method] = {"torch.export": torch_export, "GraphCache.export
 
 def measure_here(method: str, workload: str, saved: str) -> None:
     """A fresh process prints its seconds."""
-    model, x = llama(32) if workload == DEEP_LLAMA else MODELS[workload]()
+    model, x = llama(DEEP_LLAMAS[workload]) if workload in DEEP_LLAMAS else MODELS[workload]()
     with torch.no_grad():
         start = time.perf_counter()
         result = {**COMPILERS, **EXPORTERS}[method](model, x, Path(saved))
@@ -130,14 +131,17 @@ def measure_here(method: str, workload: str, saved: str) -> None:
     print(seconds)
 
 
-def measure(method: str, workload: str, saved: Path, inductor: Path) -> float | None:
+def measure(method: str, workload: str, saved: Path, inductor: Path, checkout: Path = REPOSITORY) -> float | None:
     """None if the method fails. The temporary folder moves too, since Inductor keeps its precompiled headers there."""
     inductor.mkdir(exist_ok=True)
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(inductor), "TMPDIR": str(inductor)}
     # Imported by name, since precompile has to find its function again.
-    code = "import sys, benchmarks.cache; benchmarks.cache.measure_here(*sys.argv[1:])"
-    command = [sys.executable, "-c", code, method, workload, str(saved)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    code = (
+        "import sys, benchmarks; sys.path.insert(0, sys.argv.pop());"
+        "import benchmarks.cache; benchmarks.cache.measure_here(*sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", code, method, workload, str(saved), str(checkout)]
+    done = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
     if done.returncode:
         print(f"{method} fails on {workload}: {done.stderr.strip().splitlines()[-1][:300]}", file=sys.stderr)
     return None if done.returncode else float(done.stdout.split()[-1])
@@ -177,35 +181,64 @@ def compare_compilers(methods: list[str], workloads: list[str], repeats: int, fo
     print_table("First result, in seconds", ("Model", "Method", "Cold", "Warm", "Warm, empty Inductor directory"), rows)
 
 
+def ratios(ours: list[float | None], theirs: list[float | None]) -> str:
+    return summary([mine and other and mine / other for mine, other in zip(ours, theirs, strict=True)])
+
+
 def compare_exporters(repeats: int, folder: Path) -> None:
-    places = (folder / "exports", folder / "inductor")
-    miss = measure("GraphCache.export", DEEP_LLAMA, *places)
-    rounds = [[measure(method, DEEP_LLAMA, *places) for method in EXPORTERS] for _ in range(repeats)]
-    plain, hit = (summary(list(runs)) for runs in zip(*rounds, strict=True))
-    header = ("torch.export", "GraphCache miss", "GraphCache hit")
-    print_table(f"Export of the {DEEP_LLAMA}, in seconds", header, [(plain, summary([miss]), hit)])
+    plain, miss, hit = [], [], []
+    for run in range(repeats):
+        places = (folder / f"exports{run}", folder / "inductor")
+        plain.append(measure("torch.export", EXPORTED, *places))
+        miss.append(measure("GraphCache.export", EXPORTED, *places))
+        hit.append(measure("GraphCache.export", EXPORTED, *places))
+    header = ("torch.export", "GraphCache miss", "GraphCache hit", "Miss / torch.export", "torch.export / hit")
+    row = (summary(plain), summary(miss), summary(hit), ratios(miss, plain), ratios(plain, hit))
+    print_table(f"Export of the {EXPORTED}, in seconds", header, [row])
+
+
+def compare_deep(repeats: int, folder: Path, baseline: Path | None) -> None:
+    """Every compilation starts with an empty Inductor directory."""
+    ours, (plain, miss, hit, earlier) = "GraphCache.compile", ([], [], [], [])
+    for run in range(repeats):
+        plain.append(measure("torch.compile", COMPILED, folder / "none", folder / f"plain{run}"))
+        miss.append(measure(ours, COMPILED, folder / f"deep{run}", folder / f"miss{run}"))
+    old = (folder / "baseline", folder / "miss0")
+    if baseline:
+        measure(ours, COMPILED, *old, baseline)
+    for _ in range(repeats):
+        hit.append(measure(ours, COMPILED, folder / "deep0", folder / "miss0"))
+        earlier += [measure(ours, COMPILED, *old, baseline)] if baseline else []
+    header = ("torch.compile", "GraphCache miss", "GraphCache hit", "Miss / torch.compile")
+    row = (summary(plain), summary(miss), summary(hit), ratios(miss, plain))
+    if baseline:
+        header, row = (*header, "Baseline's hit", "Hit / baseline's"), (*row, summary(earlier), ratios(hit, earlier))
+    print_table(f"First result of the {COMPILED}, in seconds", header, [row])
 
 
 def main() -> None:
     has_precompile = importlib.util.find_spec("torch.compiler.precompile") is not None
     available = [method for method in COMPILERS if has_precompile or method != "precompile"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["compile", "export"])
+    parser.add_argument("--only", choices=["compile", "export", "deep"])
+    parser.add_argument("--baseline", type=Path, help="a checkout of another release, for the deep model's hit")
     parser.add_argument("--methods", nargs="+", choices=available, default=available)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--no-peers", action="store_true", help="compare with torch.compile alone")
-    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of; cold compiles run once")
+    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of; the small models' cold compiles run once")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     compile_package()
     print_machine()
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.only != "export":
+        if arguments.only in (None, "compile"):
             methods = ["torch.compile", "GraphCache.compile"] if arguments.no_peers else arguments.methods
             compare_compilers(methods, arguments.models, arguments.repeats, Path(folder))
-        if arguments.only != "compile":
+        if arguments.only in (None, "export"):
             compare_exporters(arguments.repeats, Path(folder))
+        if arguments.only in (None, "deep"):
+            compare_deep(arguments.repeats, Path(folder), arguments.baseline and arguments.baseline.resolve())
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from graphpickle.cache.keys import Uncacheable, questions
 from graphpickle.cache.keys.origins import is_toolchain, registered_name
 from graphpickle.cache.keys.reads import Reads
 from graphpickle.cache.keys.torch_private import ranks, state, tracers, values
+from graphpickle.cache.keys.torch_private.repeats import Repeats
 from graphpickle.cache.keys.variants import keep_nobody_waiting
 
 Listener = Callable[[FrameType, str, Any], None]
@@ -49,6 +50,7 @@ _OTHER_THREADS = re.compile(
 _IMPORT, _IMPORT_BY_NAME = _find_and_load.__code__, importlib.import_module.__code__
 _ENVIRON = type(os.environ)
 _ENVIRON_CODES = (_ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__, _ENVIRON.__len__.__code__)
+_OWN_THEIR_FUNCTIONS = (type, ModuleType)
 _QUIET_LIBRARIES = ("logging", "warnings", "tqdm", "sympy")
 
 
@@ -59,44 +61,63 @@ class Watcher:
         self.folded: set[CodeType] = set()
         """Functions of the toolchain that inlined code holds, and that Dynamo may call in its place."""
         self._special = {id(code): listener for code, listener in (listeners or {}).items()}
-        self._listeners: dict[int, Listener | None] = {}
-        self._seen: list[CodeType] = []  # Keeps the ids in use.
+        self._listeners: dict[int, Listener] = {}
+        self._ignored: set[int] = set()
+        self._seen: list[object] = []  # Keeps the ids in use.
+        self._tracers: set[int] = set()
         self._unnamed_files, self._files = 0, dict[int, object]()
+        self._users_calls, self._has_stopped = 0, False
+        self._repeats: Repeats | None = None
+        self._pure: set[tuple[object, str]] = set()
+        """C functions, each as its name and the class or module that it is bound to."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        listeners, meet = self._listeners, self._meet
+        ignored, tell = self._ignored, self._tell
 
         def hook(frame: FrameType, event: str, argument: object) -> None:
-            listener = listeners.get(id(frame.f_code), meet)
-            if listener is not None:
-                try:
-                    listener(frame, event, argument)
-                except Exception as error:  # It must not surface inside the traced code.
-                    problem = str(error) if isinstance(error, Uncacheable) else f"{frame.f_code.co_name}: {error!r}"
-                    self.reads.refuse(problem)
-                    listeners[id(frame.f_code)] = None
+            if event != "c_return" and id(frame.f_code) not in ignored:  # This runs millions of times.
+                tell(frame, event, argument)
 
         tracers.hide_from_dynamo(hook.__code__)
         ranks.forget_shardings()
         drawn = _numpy_state()
+        self._repeats = repeats = Repeats(hook, lambda: self._users_calls)
         with profiling(hook):
             try:
                 yield
             finally:
-                if sys.getprofile() is not hook:
+                repeats.leave()
+                if sys.getprofile() is not (None if self._has_stopped else hook):
                     self.reads.refuse("a profiler started during the trace")
         if self._unnamed_files:
             self.reads.refuse("the traced code opens a file whose name cannot be learned")
         if self.reads.executed and drawn != _numpy_state():
             self.reads.refuse("the traced code draws random numbers from NumPy")
 
+    def stop(self) -> None:
+        """For a listener that knows the rest of the work to have no bearing on the result."""
+        self._has_stopped = True
+        sys.setprofile(None)
+
+    def _tell(self, frame: FrameType, event: str, argument: object) -> None:
+        try:
+            self._listeners.get(id(frame.f_code), self._meet)(frame, event, argument)
+        except Exception as error:  # It must not surface inside the traced code.
+            self.reads.refuse(str(error) if isinstance(error, Uncacheable) else f"{frame.f_code.co_name}: {error!r}")
+            self._ignored.add(id(frame.f_code))
+
     def _meet(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
+        module = str(frame.f_globals.get("__name__"))
         self._seen.append(code)
-        listener = self._listeners[id(code)] = self._listener_for(code, str(frame.f_globals.get("__name__")))
-        if listener is not None:
+        if is_toolchain(module) and not _is_library(module):
+            self._tracers.add(id(code))
+        if listener := self._listener_for(code, module):
+            self._listeners[id(code)] = listener
             listener(frame, event, argument)
+        else:
+            self._ignored.add(id(code))
 
     def _listener_for(self, code: CodeType, module: str) -> Listener | None:
         if id(code) in self._special:
@@ -114,7 +135,7 @@ class Watcher:
         if ranks.is_collective(module, code.co_name):
             return self._in_collective
         if questions.is_question(module, code.co_name):
-            return self._in_question
+            return self._in_librarys_question if _is_library(module) else self._in_question
         if _OTHER_THREADS.fullmatch(f"{module}:{code.co_name}"):
             return self._in_threading
         if any(code is known for known in tracers.CALL_OPERATOR):
@@ -129,8 +150,9 @@ class Watcher:
         if event == "call":
             is_new = not self.reads.has_run(frame)
             if is_new and self._is_tracers_own(frame):
-                self._listeners[id(frame.f_code)] = None
+                self._ignored.add(id(frame.f_code))
                 return
+            self._users_calls += 1
             if is_new and not _is_incidental(frame):
                 self.reads.runs(frame.f_code, frame.f_globals)
             # Dynamo runs the user's code only to get a constant, and gives it real tensors.
@@ -151,13 +173,28 @@ class Watcher:
         return not is_described and not self.reads.has_run(caller)
 
     def _in_library(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "c_call" and not _is_pure(argument, module := _home_of(argument)) and self._is_for_model(frame):
-            self._calls_outside(argument, module)
+        if event != "c_call":
+            return
+        owner = argument.__self__
+        function = (id(owner) if issubclass(type(owner), _OWN_THEIR_FUNCTIONS) else type(owner), argument.__name__)
+        if function in self._pure:
+            return
+        module = _home_of(argument)
+        if not _is_pure(argument, module):
+            if self._is_for_model(frame):
+                self._calls_outside(argument, module)
+        elif owner is not None:
+            self._pure.add(function)
+            self._seen.append(owner if isinstance(function[0], int) else None)
 
     def _in_question(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and self._is_for_model(frame) and (question := questions.asked_in(frame)):
             self.asks(question)
-        elif event == "c_call" and _is_library(frame.f_globals["__name__"]) and not questions.asked_in(frame):
+
+    def _in_librarys_question(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call":
+            self._in_question(frame, event, argument)
+        elif event == "c_call" and not questions.asked_in(frame):
             self._in_library(frame, event, argument)
 
     def _in_environ(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -197,8 +234,9 @@ class Watcher:
             keep_nobody_waiting()
 
     def _in_recorded_operator(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and tracers.depends_on_data(frame):
-            self.reads.reads_elements = True
+        if event == "call" and self._repeats:
+            self.reads.reads_elements |= tracers.depends_on_data(frame)
+            self._repeats.attend(frame)
 
     def _in_tensor_method(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call" and tracers.reads_elements(argument):
@@ -253,6 +291,8 @@ class Watcher:
 
     def _is_for_model(self, frame: FrameType) -> bool:
         """Whether a frame works for the traced code rather than for the tracer, and not within a keyed question."""
+        if frame.f_back and id(frame.f_back.f_code) in self._tracers and frame.f_code not in self.folded:
+            return self.reads.has_run(frame) and not _is_incidental(frame)  # Torch asks itself all the time.
         outermost = frame
         for caller in _stack(frame):
             module = str(caller.f_globals.get("__name__"))

@@ -13,14 +13,17 @@ from torch._C._dynamo.eval_frame import code_framelocals_names
 from torch._C._dynamo.guards import GlobalStateGuard, install_no_tensor_aliasing_guard, install_object_aliasing_guard
 from torch._dynamo.guards import GuardManagerType, GuardManagerWrapper
 
+from graphpickle._torch.hooks import HOOK_TABLES
 from graphpickle.cache.compile import checks
 from graphpickle.cache.compile.paths import Paths
 from graphpickle.cache.compile.torch_private import tensors
+from graphpickle.cache.compile.torch_private.empty_hooks import LEAST_TABLES, EmptyHooks
 from graphpickle.cache.keys.describe import Describer, is_immutable
 from graphpickle.cache.keys.indexes import Probe
 from graphpickle.cache.keys.torch_private import state, values
 
 _COMPARED_EXACTLY = (int, str, bytes, torch.dtype, torch.device)
+_UNREAD_FIELD = "_load_state_dict_post_hooks"
 _PLAIN = GuardManagerType.GUARD_MANAGER
 
 
@@ -29,6 +32,7 @@ def build_guards(code: CodeType, paths: Paths, probes: Iterable[Probe]) -> Guard
     for kind, subject in probes:
         if kind in tree.builders:
             tree.builders[kind](subject)
+    tree.check_empty_hooks()
     return tree.finish()
 
 
@@ -40,6 +44,8 @@ class _Tree:
         self._typed: set[str] = set()
         self._conditions: list[str] = []
         self._pinned: set[str] = set()
+        self._empty_hooks: dict[str, dict[str, None]] = {}
+        """By the path of a module, the names of its empty tables."""
         self._kept: list[object] = []
         """Objects whose ids the guards compare, and which must not die and leave their id to another."""
         self._died: list[object] = []
@@ -51,7 +57,7 @@ class _Tree:
             "globals of": lambda path: self._object(f"{path}.__globals__"),
             "value": self._value,
             "hook": self._value,
-            "length of": self._length,
+            "length of": self._length_or_no_hooks,
             "keys of": self._keys,
             "hooks in": self._keys,
             "entry": self._entry,
@@ -78,8 +84,24 @@ class _Tree:
             root.add_epilogue_lambda_guard(all_hold, ["; ".join(self._conditions)], None)
         wrapper.global_scope, wrapper.closure_vars = {"G": self._paths.names["G"]}, {}
         wrapper.kept = self._kept  # type: ignore[attr-defined]
-        wrapper.finalize()
+        wrapper.diff_guard_root = root  # For the stance that skips guards. Picking some out would take longer.
         return wrapper
+
+    def check_empty_hooks(self) -> None:
+        if sum(map(len, self._empty_hooks.values())) < LEAST_TABLES:
+            for module, names in self._empty_hooks.items():
+                for name in names:
+                    self._length(f"{module}.{name}")
+            return
+        names_by_path = {f"{module}.__dict__": list(names) for module, names in self._empty_hooks.items()}
+        hooks = EmptyHooks(self._paths, names_by_path)
+        for position, (path, names) in enumerate(names_by_path.items()):
+            # Told that the value is immutable, Dynamo takes this step only if the dict has changed. A step to the
+            # same key would be this one, so the key is one that nothing else reads.
+            step = self._manager(path).dict_getitem_manager(_UNREAD_FIELD, f"{path}[{names[0]!r}]", None, _PLAIN)
+            step.add_lambda_guard(hooks.listener(position), [], None)
+        root: Any = self._wrapper.root
+        root.add_epilogue_lambda_guard(hooks, ["a module has a new hook"], None)
 
     def _manager(self, path: str) -> Any:
         if path not in self._managers:
@@ -118,17 +140,28 @@ class _Tree:
             # Through the dict, whose version lets Dynamo skip the immutable values in it.
             if step.argument == "__dict__":
                 self._type(step.base)
+                self._typed.add(path)
                 return parent.get_generic_dict_manager(*about)
-            if vars(base).get(step.argument, self) is value and not hasattr(type(base), step.argument):
+            if self._is_plain_field(step.base, path):
                 return self._manager(f"{step.base}.__dict__").dict_getitem_manager(step.argument, *about)
+        if type(base) is FunctionType and step.argument == "__code__":
+            return parent.code_manager(*about)
         return parent.getattr_manager(step.argument, *about)
 
+    def _is_plain_field(self, owner: str, path: str) -> bool:
+        """Whether an attribute comes straight from the `__dict__` of a layer or a Python module."""
+        base, name = self._paths.value(owner), self._paths.step(path).argument
+        if not issubclass(type(base), torch.nn.Module | ModuleType):
+            return False
+        return vars(base).get(name, self) is self._paths.value(path) and not hasattr(type(base), name)
+
     def _type(self, path: str) -> None:
+        manager = self._manager(path)
         if path not in self._typed:
             self._typed.add(path)
             kind = type(self._paths.value(path))
             self._kept.append(kind)
-            self._manager(path).add_type_match_guard(id(kind), [f"type of {path}"], None)
+            manager.add_type_match_guard(id(kind), [f"type of {path}"], None)
 
     def _object(self, path: str) -> None:
         value = self._paths.value(path)
@@ -165,6 +198,14 @@ class _Tree:
         else:
             text = Describer()(value)
             self._check(path, lambda other: Describer()(other) == text)
+
+    def _length_or_no_hooks(self, path: str) -> None:
+        step = self._paths.step(path)
+        if step.kind == "attribute" and step.argument in HOOK_TABLES and self._is_plain_field(step.base, path):
+            if not self._paths.value(path) and _UNREAD_FIELD in vars(self._paths.value(step.base)):
+                self._empty_hooks.setdefault(step.base, {})[step.argument] = None
+                return
+        self._length(path)
 
     def _length(self, path: str) -> None:
         value, manager = self._paths.value(path), self._manager(path)

@@ -8,6 +8,7 @@ import dataclasses
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
@@ -50,6 +51,7 @@ class Recording:
             VariableBuilder.__call__.__code__: self._wraps,
             SourcelessBuilder.create.__code__: self._wraps_without_path,
             ContinueExecutionCache.lookup.__code__: self._continues,
+            CheckFunctionManager.__init__.__code__: self._builds_guards,
             optimizers.READS_GROUPS: self._prepares,
             optimizers.CREATES_STATE: self._prepares,
         }
@@ -77,6 +79,11 @@ class Recording:
             reads.inlines(original_code(translator.f_code), translator.f_globals)
         else:  # A higher-order operator compiles its own body, and nothing keeps those guards.
             reads.interprets_unguarded(translator.f_code, translator.f_globals)
+
+    def _builds_guards(self, frame: FrameType, event: str, _argument: object) -> None:
+        """The trace is over, and an entry keeps none of what Dynamo builds from here on."""
+        if event == "call" and self.attempt and self.attempt.guards and frame.f_locals["f_code"] is self._code:
+            self.watcher.stop()
 
     def _pushes(self, frame: FrameType, event: str, _argument: object) -> None:
         if event == "call":
