@@ -51,7 +51,7 @@ def run_undisturbed(work: Callable[[], T]) -> T:
             remedy="Upgrade graphpickle, or use a version of torch that it supports.",
         ) from error
     finally:
-        torch._C._set_grad_enabled(had_gradients)
+        torch.set_grad_enabled(had_gradients)
 
 
 def _is_from_a_private_api(error: Exception) -> bool:

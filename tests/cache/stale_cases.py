@@ -106,7 +106,7 @@ CASES = {
     "graph module": "def build(): return nn.Sequential(torch.fx.symbolic_trace(lambda x: torch.sin(x) * $))",
 }
 
-# Tensors are inputs of compiled code, so there a new value is a hit with a new answer.
+# Tensors are bound live, so a new value is a hit with a new answer.
 TENSOR_CASES = {
     "global tensor": "K = torch.full((4,), $.0)\ndef f(x): return x * K",
     "global array": "K = numpy.full(4, $.0, 'float32')\ndef f(x): return x * torch.from_numpy(K)",

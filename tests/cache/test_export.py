@@ -72,7 +72,7 @@ def test_untying_weights_is_a_miss(folder):
     cache, model = GraphCache(folder), Model()
     model.second.weight = nn.Parameter(torch.rand(256, 256))
     torch.testing.assert_close(cache.export(model, (X,)).module()(X), model(X))
-    assert "share memory" in cache.explain_miss()[0]
+    assert any("share memory" in reason for reason in cache.explain_miss())
 
 
 def test_the_range_of_a_dimension_is_part_of_the_key(cache):

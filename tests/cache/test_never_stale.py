@@ -59,7 +59,7 @@ def define(tmp_path, monkeypatch):
 @pytest.mark.parametrize("case", [*CASES, *TENSOR_CASES])
 def test_a_change_in_the_program(case, way, define, folder, warnings_logged):
     source, answers = {**CASES, **TENSOR_CASES}[case], []
-    still_fits = way == "compile" and case in TENSOR_CASES
+    still_fits = case in TENSOR_CASES and (way == "compile" or case != "global array")  # Export copies an array.
     for value, hit in [(2, False), (2, True), (3, still_fits), (2, True)]:
         cache = GraphCache(folder)
         answers.append(run(way, cache, define(source, value, way), X))

@@ -115,9 +115,10 @@ def test_an_owner_gets_back_their_own_code(places):
 def test_trust_does_not_cover_what_was_planted_in_the_source(signed_with, places, tmp_path):
     source, file, target = places
     hits_of_a_run(source)
-    [entry] = [entry for entry in GraphCache(source).entries() if entry.kind == "compiled"]
+    entries = [entry for entry in GraphCache(source).entries() if entry.kind == "compiled"]
     trap = zstandard.compress(pickle.dumps(Trap(tmp_path / "sprung")))
-    (source / f"{entry.name}.entry").write_bytes(pack_entry(entry.name, "compiled", "", trap, None, signed_with))
+    for entry in entries:
+        (source / f"{entry.name}.entry").write_bytes(pack_entry(entry.name, "compiled", "", trap, None, signed_with))
     pack_owners_code(source, file)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

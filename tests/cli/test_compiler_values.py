@@ -1,5 +1,6 @@
 """Payloads with required features, through the commands."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -20,7 +21,7 @@ def test_a_change_of_compression_keeps_features_and_frames(cli, path):
 
 def test_compiled_code_is_shown_and_needs_its_flag(cli):
     path = FOLDER / "region.gpk"
-    assert "inductor_artifact, for torch 2.14.1" in cli("inspect", path).out
+    assert re.search(r"kind +inductor_artifact\n +torch +2\.14\.1", cli("inspect", path).out)
     assert "pass --native." in cli("diff", path, path).error
     assert "--native" not in cli("diff", path, path, "--native").err
 

@@ -271,7 +271,7 @@ def test_an_input_used_twice_is_one_placeholder():
 def test_rules_are_cheap_to_import():
     run_python("""
         import sys, torch
-        from graphpickle._targets.rewrites import has_rule
+        from graphpickle._rewrites.calls import has_rule
         assert has_rule(torch._C._nn.pad)
         assert not {"sympy", "torch._dynamo"} & set(sys.modules)
     """)

@@ -28,7 +28,7 @@ from graphpickle.errors import InvalidPayloadError, MissingNameError, Unsupporte
 codecs = Codecs()
 
 _WRAPPER_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__")
-_CACHED_FUNCTIONS_HOME = "graphpickle.cache.compile.wrappers"
+_CACHED_FUNCTIONS_HOME = "graphpickle.cache.compile."
 FUNCTION_TYPES = (
     types.FunctionType,
     types.BuiltinFunctionType,
@@ -110,7 +110,8 @@ def _nameless(target: object) -> UnsupportedValueError:
         return UnsupportedValueError(
             f"the class {target.__qualname__} has no importable name", remedy="Define it at module level."
         )
-    if getattr(target, "__globals__", {}).get("__name__") in (closures.COMPILED_FUNCTIONS_HOME, _CACHED_FUNCTIONS_HOME):
+    home = str(getattr(target, "__globals__", {}).get("__name__"))
+    if home.startswith((closures.COMPILED_FUNCTIONS_HOME, _CACHED_FUNCTIONS_HOME)):
         return UnsupportedValueError("this function holds compiled code", remedy=COMPILE_AHEAD)
     own_name = getattr(target, "__qualname__", None) or f"this {type(target).__name__}"
     what = "a lambda" if own_name.endswith("<lambda>") else own_name

@@ -46,7 +46,7 @@ class FrameProber(Prober):
             "entry": self._has_entry,
             "attribute": lambda subject: str(hasattr(at(path_of(subject)), argument_of(subject))),
             "tensor": self._tensor,
-            "marks of": lambda subject: str(tensors.marks_fit(at(path_of(subject)), *argument_of(subject))),
+            "marks of": self._marks_fit,
             "same as": lambda subject: str(at(path_of(subject)) is at(argument_of(subject))),
             "condition": lambda expression: str(bool(paths.evaluate(expression))),
             "which are one object": lambda subject: str(values.first_of_each(*map(at, paths_in(subject)))),
@@ -72,6 +72,10 @@ class FrameProber(Prober):
         tensor = self.paths.value(path_of(subject))
         sizes, strides = tensors.fixed_geometry(tensor, *argument_of(subject))
         return f"{self.describe(type(tensor))} {values.tensor_kind(tensor)} {sizes} {strides}"
+
+    def _marks_fit(self, subject: str) -> str:
+        path = path_of(subject)
+        return str(tensors.marks_fit(self.paths.value(path), tensors.is_in_a_module(path), *argument_of(subject)))
 
     def _names_in(self, subject: str) -> str:
         """Which of the trace's words name something in a container, an object or a module."""

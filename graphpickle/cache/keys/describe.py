@@ -35,7 +35,7 @@ from graphpickle.cache.keys.origins import (
 from graphpickle.cache.keys.torch_private import values
 
 MAX_VALUES = 1_000_000
-CHECKPOINT_NAMES = frozenset({"_name_or_path", "name_or_path", "_commit_hash"})
+CHECKPOINT_NAMES = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "_original_object_hash"})
 """Where Hugging Face's libraries note the origin of a model. These count only if the traced code names them."""
 
 _LONGEST_TEXT = 120
@@ -305,7 +305,7 @@ class _Walk:
     def _pairs(self, pairs: Iterable[tuple[object, object]]) -> str:
         texts = []
         for key, value in list(pairs):
-            if type(key) is str and type(value) is str and key in CHECKPOINT_NAMES:
+            if type(key) is str and type(value) in (str, int) and key in CHECKPOINT_NAMES:
                 self.reach.left_out.append(value)
                 value = None
             texts.append(f"{self.text(key)}:{self.text(value)}")

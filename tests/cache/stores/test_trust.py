@@ -71,9 +71,10 @@ def test_entries_copied_into_a_private_folder_are_not_the_owners(folder, tmp_pat
 @pytest.mark.parametrize(("signed_with", "sprung"), [(None, False), (b"wrong", False), (b"right", True)])
 def test_the_signature_is_checked_before_unpickling(signed_with, sprung, folder, tmp_path):
     hits_of_a_run(folder, secret="right")
-    [entry] = [entry for entry in GraphCache(folder).entries() if entry.kind == "compiled"]
+    entries = [entry for entry in GraphCache(folder).entries() if entry.kind == "compiled"]
     trap = zstandard.compress(pickle.dumps(Trap(tmp_path / "sprung")))
-    (folder / f"{entry.name}.entry").write_bytes(pack_entry(entry.name, "compiled", "", trap, None, signed_with))
+    for entry in entries:
+        (folder / f"{entry.name}.entry").write_bytes(pack_entry(entry.name, "compiled", "", trap, None, signed_with))
     assert [hits_of_a_run(folder, secret="right") for _ in range(2)] == [0, 1]
     assert (tmp_path / "sprung").exists() == sprung
 

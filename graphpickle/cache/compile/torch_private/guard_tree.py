@@ -283,7 +283,7 @@ class _Tree:
 
     def _is_argument(self, path: str) -> bool:
         """Whether the value may well be another at the next call, unlike a model's parts. Dynamo assumes the same."""
-        is_part = any(table in path for table in tensors.MODULE_TABLES) or path.endswith("_hooks")
+        is_part = tensors.is_in_a_module(path) or path.endswith("_hooks")
         return not is_part and path not in self._pinned and not isinstance(self._paths.value(path), torch.nn.Parameter)
 
     def _is_buffer(self, path: str) -> bool:

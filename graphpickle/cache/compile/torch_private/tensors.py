@@ -39,11 +39,19 @@ def marks(tensor: torch.Tensor) -> tuple[tuple[str, ...], str | None]:
     return values.shape_marks(tensor), vars(tensor).get(values.STATIC_ADDRESS)
 
 
-def marks_fit(tensor: torch.Tensor, traced: tuple[str, ...], address: str | None) -> bool:
-    """Whether a tensor may use what was traced for the given marks. Dynamo sets "unguarded" on weights itself."""
+def is_in_a_module(path: str) -> bool:
+    return any(table in path for table in MODULE_TABLES)
+
+
+def marks_fit(tensor: torch.Tensor, is_weight: bool, traced: tuple[str, ...], address: str | None) -> bool:
+    """Whether a tensor may use what was traced for the given marks.
+
+    Dynamo itself sets "unguarded" on a parameter without a mark, and on a module's weights whatever mark they had.
+    """
     present = vars(tensor).get(values.STATIC_ADDRESS)
     is_dynamos_own = present == "unguarded" and isinstance(tensor, torch.nn.Parameter)
-    fits = present == address or (present is None and address == "unguarded") or (is_dynamos_own and address is None)
+    becomes_unguarded = present is None or is_weight
+    fits = present == address or (becomes_unguarded and address == "unguarded") or (is_dynamos_own and address is None)
     return fits and shape_marks_fit(tensor, traced)
 
 
