@@ -225,7 +225,9 @@ def main() -> None:
     parser.add_argument("--methods", nargs="+", choices=available, default=available)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--no-peers", action="store_true", help="compare with torch.compile alone")
-    parser.add_argument("--repeats", type=int, default=3, help="runs to take the median of; the small models' cold compiles run once")
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs to take the median of; the small models' cold compiles run once"
+    )
     arguments = parser.parse_args()
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")

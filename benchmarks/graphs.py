@@ -20,7 +20,7 @@ WORKLOADS = {
     CHAIN: workloads.chain,
     CONV: workloads.conv_stack,
 }
-Ratio = tuple[str, float, float]  # what, measured, the least that the project accepts
+AGAINST = f"Against {GRAPH_PICKLER}"
 
 
 def as_program(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> Any:
@@ -62,8 +62,8 @@ def first_results(payloads: dict[str, bytes], inputs: tuple[Any, ...]) -> dict[s
     return dict(zip(rivals, map(min, zip(*rounds, strict=True)), strict=True))
 
 
-def run() -> list[Ratio]:
-    rows, ratios = [], []
+def run() -> None:
+    rows, ratios = [], {}
     for name, build in WORKLOADS.items():
         gm, inputs = build()
         times, payloads = measure(name, gm, inputs)
@@ -72,21 +72,18 @@ def run() -> list[Ratio]:
             size = f"{sizes[s] / 1e3:,.0f} kB" if s in sizes else ""
             rows.append((name, s, milliseconds(times.get(f"{s} dumps")), milliseconds(times.get(f"{s} loads")), size))
         rows.append((name, f"{OURS}, meta=False", "", milliseconds(times[f"{OURS} bare"]), ""))
-        least = {LLAMA: (10, 20), CHAIN: (15, 20), CONV: (4, 6)}.get(name)
-        if least is None or GRAPH_PICKLER not in payloads:
+        if GRAPH_PICKLER not in payloads:
             continue
-        for step, bound in zip(("dumps", "loads"), least, strict=True):
-            ratios.append((f"{name}, {step}", times[f"{GRAPH_PICKLER} {step}"] / times[f"{OURS} {step}"], bound))
+        for step in ("dumps", "loads"):
+            ratios[f"{name}, {step}"] = times[f"{GRAPH_PICKLER} {step}"] / times[f"{OURS} {step}"]
         if name == LLAMA:
             fresh = first_results(payloads, inputs)
-            ratios += [
-                (f"{name}, loads with meta=False", times[f"{GRAPH_PICKLER} loads"] / times[f"{OURS} bare"], 100),
-                (f"{name}, loads until ready to call", times[f"{GRAPH_PICKLER} ready"] / times[f"{OURS} ready"], 8),
-                (f"{name}, fresh process to first result", fresh[GRAPH_PICKLER] / fresh[OURS], 15),
-                (f"{name}, size", sizes[GRAPH_PICKLER] / sizes[OURS], 2.5),
-            ]
+            ratios |= {
+                f"{name}, loads with meta=False": times[f"{GRAPH_PICKLER} loads"] / times[f"{OURS} bare"],
+                f"{name}, loads until ready to call": times[f"{GRAPH_PICKLER} ready"] / times[f"{OURS} ready"],
+                f"{name}, fresh process to first result": fresh[GRAPH_PICKLER] / fresh[OURS],
+                f"{name}, size": sizes[GRAPH_PICKLER] / sizes[OURS],
+            }
             rows += [(f"{name}, fresh process to first result", s, "", milliseconds(t), "") for s, t in fresh.items()]
     print_table("Graphs", ("Workload", "Serializer", "dumps", "loads", "Size (peers after zstd 3)"), rows)
-    summary = [(what, f"{ratio:.1f}x", f"{bound}x") for what, ratio, bound in ratios]
-    print_table(f"Against {GRAPH_PICKLER}", ("Measure", "Ratio", "Target"), summary)
-    return ratios
+    print_table(AGAINST, ("Measure", "Ratio"), [(what, f"{ratio:.1f}x") for what, ratio in ratios.items()])

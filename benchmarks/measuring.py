@@ -5,6 +5,7 @@ import gc
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 REPOSITORY = Path(__file__).resolve().parents[1]
+_NUMBER = re.compile(r"\d[\d,]*(\.\d+)?")
 
 
 def best_times(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -52,6 +54,23 @@ def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[objec
     print(f"\n### {title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def merged(outputs: Sequence[str]) -> str:
+    """The tables of several runs as one. A cell that differs becomes its median and its range."""
+
+    def cell(texts: Sequence[str]) -> str:
+        numbers = [_NUMBER.search(text) for text in texts]
+        if len(set(texts)) == 1 or not all(numbers):
+            return " or ".join(dict.fromkeys(texts))
+        ranked = sorted(filter(None, numbers), key=lambda number: float(number[0].replace(",", "")))
+        return f"{ranked[len(ranked) // 2].string} ({ranked[0][0]} to {ranked[-1][0]})"
+
+    lines = []
+    for versions in zip(*(output.splitlines() for output in outputs), strict=True):
+        columns = zip(*(line.removesuffix(" |").split(" | ") for line in versions), strict=True)
+        lines.append(" | ".join(map(cell, columns)) + (" |" if versions[0].endswith(" |") else ""))
+    return "\n".join(lines)
 
 
 def print_machine() -> None:

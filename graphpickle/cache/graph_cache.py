@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
+from graphpickle._collector import without_collector
 from graphpickle.cache import packs
 from graphpickle.cache.entry import LABEL_LENGTH, Entry, entry_name
 from graphpickle.cache.policy import Policy
@@ -152,9 +153,13 @@ class GraphCache:
         """`torch.compile(model, **options)`, whose work is skipped on a hit. Also a decorator."""
         if model is None:
             return lambda model: self.compile(model, **options)
-        from graphpickle.cache.compile.wrappers import cached_compile
 
-        return cached_compile(self._policy, model, options)
+        def wrap() -> Any:
+            from graphpickle.cache.compile.wrappers import cached_compile
+
+            return cached_compile(self._policy, model, options)
+
+        return without_collector(wrap)  # The first call imports much of torch, which would start a full collection.
 
     def activate(self) -> "Activation":
         """Send every later `torch.compile` and `Module.compile` through this cache, until the result is closed."""

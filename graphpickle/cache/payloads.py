@@ -1,21 +1,23 @@
-"""Graph payloads inside entries whose signature has been checked."""
+"""Graph payloads inside entries whose signature has been checked.
+
+The package imports the codec on first use, and a hit on Inductor's code never needs it.
+"""
 
 from typing import Any
 
 import torch
 
-from graphpickle.options import Options
-from graphpickle.pickler import dumps, loads, untrusted_names
+import graphpickle
 
 
 def load_trusting(payload: bytes, **arguments: Any) -> Any:
     """`loads`, for a writer who may use any name."""
-    return loads(payload, trusted=untrusted_names(payload), **arguments)
+    return graphpickle.loads(payload, trusted=graphpickle.untrusted_names(payload), **arguments)
 
 
 def dump_bare_graph(graph: torch.fx.GraphModule) -> bytes:
     """A graph that will only be run, so its nodes need no metadata."""
-    return dumps(graph, Options(node_metadata_key_filter=lambda key: False))
+    return graphpickle.dumps(graph, graphpickle.Options(node_metadata_key_filter=lambda key: False))
 
 
 def load_bare_graph(payload: bytes) -> torch.fx.GraphModule:

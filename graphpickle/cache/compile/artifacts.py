@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import zstandard
 
+import graphpickle
 from graphpickle.cache.compile.torch_private.backends import Backend, Bundle, CustomResult
 from graphpickle.cache.compile.torch_private.bytecode import Bytecode
 from graphpickle.cache.compile.torch_private.hooking import Skip
 from graphpickle.cache.keys.indexes import Parts
 from graphpickle.cache.keys.torch_private import values
 from graphpickle.cache.payloads import dump_bare_graph, load_bare_graph, load_trusting
-from graphpickle.pickler import dumps
 
 KIND = "compiled"
 
@@ -63,7 +63,7 @@ class _ResultPickler(pickle.Pickler):
     """Pickle would bring a mesh back with the rank of the process that saved it. A payload binds it to the loader's."""
 
     def persistent_id(self, obj: object) -> bytes | None:
-        return dumps(obj) if values.is_mesh_or_group(obj) else None
+        return graphpickle.dumps(obj) if values.is_mesh_or_group(obj) else None
 
 
 class _ResultUnpickler(pickle.Unpickler):

@@ -182,7 +182,7 @@ class _Tree:
         value = self._paths.value(path)
         if value is None or type(value) is bool:
             self._manager(path).add_id_match_guard(id(value), [f"{path} is {value}"], None)
-        elif type(value) in _COMPARED_EXACTLY or (type(value) is float and value and value == value):
+        elif _is_compared_exactly(value):
             self._type(path)
             self._manager(path).add_equals_match_guard(value, [f"value of {path}"], None)
         else:
@@ -294,6 +294,13 @@ class _Tree:
         """Dynamo keeps one such guard on a manager, so each gets its own."""
         manager = self._manager(path).lambda_manager(lambda value: holds(value), path, None, _PLAIN)
         manager.add_true_match_guard([f"check of {path}"], None)
+
+
+def _is_compared_exactly(value: Any) -> bool:
+    """Whether `==` tells it from every other value of its type."""
+    if type(value) is tuple:
+        return all(type(item) is str for item in value)
+    return type(value) in _COMPARED_EXACTLY or (type(value) is float and value != 0 and value == value)
 
 
 def _key_marks(keys: tuple[Any, ...]) -> list[object]:

@@ -17,6 +17,9 @@ Libraries = dict[str, tuple[str, bytes]]
 """By digest: the name of a library's function, and the library."""
 
 _OPERATOR_OUTSIDE_ATEN = re.compile(r"torch\.ops\.(?!aten\.)|inductor_ops\.|_quantized\.")
+_BUILDER_UPKEEP = re.compile(
+    r"from \S+ import AsyncCompile|async_compile = AsyncCompile\(\)|async_compile\.wait\(globals\(\)\)|del async_compile"
+)
 
 loaded: dict[str, Callable[..., Any]] = {}
 """Generated modules fetch their kernels from here."""
@@ -34,6 +37,9 @@ def extract_kernels(graph: Any) -> Libraries:
             digest = hashlib.sha256(library).hexdigest()
             libraries[digest] = (kernel.__name__, library)
             replacements[statement] = f"{name} = __import__({__name__!r}, fromlist=['loaded']).loaded[{digest!r}]"
+    builder = [statement for statement in tree.body if statement not in replacements and _names_builder(statement)]
+    if all(_BUILDER_UPKEEP.fullmatch(ast.unparse(statement)) for statement in builder):  # Nothing is left to build.
+        replacements |= dict.fromkeys(builder, "pass")
     lines = graph.source_code.split("\n")
     for statement, text in replacements.items():
         first, last = statement.lineno - 1, statement.end_lineno or statement.lineno
@@ -61,6 +67,11 @@ def _built_by(statement: ast.stmt, on_cpu: bool) -> str | None:
             # A C++ wrapper around GPU kernels names their files, so it has to be built where it runs.
             return name if builder == "cpp_pybinding" or (builder == "load_pybinding" and on_cpu) else None
     return None
+
+
+def _names_builder(statement: ast.stmt) -> bool:
+    names = (getattr(node, "id", None) or getattr(node, "name", None) for node in ast.walk(statement))
+    return any(name in ("async_compile", "AsyncCompile") for name in names)
 
 
 def _lighter_imports(tree: ast.Module, module: Any) -> dict[ast.stmt, str]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 
 from graphpickle.cache.keys import Uncacheable
@@ -114,6 +113,8 @@ def aten_lines(graph: fx.GraphModule, inputs: list[Any]) -> list[str]:
 
         never_run._boxed_call = True  # type: ignore[attr-defined]
         return never_run
+
+    from torch._dynamo.backends.common import aot_autograd  # A hit has no use for the partitioner that this imports.
 
     settings = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     with torch._functorch.config.patch({**settings, "force_non_lazy_backward_lowering": True}):

@@ -1,0 +1,88 @@
+"""What makes calls and misses quick gives up no check."""
+
+import copy
+import gc
+import os
+import weakref
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+
+from graphpickle import GraphCache, differences
+from graphpickle.cache.compile.torch_private.empty_hooks import LEAST_TABLES
+
+X = torch.linspace(-1, 1, 4)
+
+
+def deep():
+    return nn.Sequential(*(nn.Identity() for _ in range(LEAST_TABLES // 4)), nn.Tanh())
+
+
+def doubled(module, args, output):
+    return output * 2
+
+
+def with_a_new_table(model):
+    model[7]._forward_hooks = OrderedDict()
+
+
+def with_a_new_layer(model):
+    model[7] = nn.Identity()
+
+
+@pytest.mark.parametrize("earlier_change", [lambda model: None, nn.Module.eval, with_a_new_table, with_a_new_layer])
+def test_a_hook_on_a_deep_model_is_noticed(earlier_change, folder):
+    model, cache = deep(), GraphCache(folder)
+    fast = cache.compile(model, backend="eager")
+    fast(X)
+    earlier_change(model)
+    for _ in range(2):
+        assert torch.equal(fast(X), X.tanh())
+    with model[7].register_forward_hook(doubled):
+        assert torch.equal(fast(X), (X * 2).tanh())
+    assert torch.equal(fast(X), X.tanh())
+    assert (cache.stats().hits, cache.stats().misses) == (0, 2)
+
+
+def test_deep_models_that_share_a_frame_keep_their_hooks_apart(folder):
+    first = deep()
+    second, cache = copy.deepcopy(first), GraphCache(folder)
+    fast = cache.compile(lambda model, x: model(x), backend="eager")
+    for hooked in (None, second, None, first, None):
+        handle = hooked and hooked[3].register_forward_hook(doubled)
+        for model in (first, second, second, first, first):
+            assert torch.equal(fast(model, X), model(X))
+        if handle:
+            handle.remove()
+    assert cache.stats().misses == 2
+
+
+def test_the_checks_keep_no_deep_model_alive(folder):
+    model = deep().append(nn.Linear(4, 4))
+    fast = GraphCache(folder).compile(lambda model, x: model(x), backend="eager")
+    fast(model, X)
+    weight = weakref.ref(model[-1].weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+class Repeating(nn.Module):
+    def forward(self, x):
+        for step in range(4):
+            x = x.sin() + 1
+            if step == 3:
+                x = x * float(os.getenv("REPEATING_SCALE", "1"))
+        return x
+
+
+def test_an_export_is_watched_again_after_each_repeated_call(folder, monkeypatch):
+    program = GraphCache(folder).export(Repeating(), (X,))
+    plain = torch.export.export(Repeating(), (X,))
+    assert differences(program, plain, meta=False) == []
+    traces = [[node.meta.get("stack_trace") for node in found.graph.nodes] for found in (program, plain)]
+    assert traces[0] == traces[1]
+    monkeypatch.setenv("REPEATING_SCALE", "3")
+    assert torch.equal(GraphCache(folder).export(Repeating(), (X,)).module()(X), Repeating()(X))
