@@ -1,4 +1,4 @@
-"""What a cache hit adds to every call, beside torch.compile. The backend's graph does nothing, so that is all there is."""
+"""What a cache hit adds to every call, beside torch.compile. The backend's graph does nothing."""
 
 import tempfile
 import timeit

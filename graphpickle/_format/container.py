@@ -1,5 +1,6 @@
 """The outer layer of a payload: header, frames, chunks of tensor data, their index, and the footer."""
 
+import itertools
 import struct
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -44,6 +45,22 @@ class StoredChunk(NamedTuple):
     length: int
     codec: int
     checksum: int
+
+
+class ChunkIndex:
+    """Where the chunks lie. It is kept in columns, so that a run of thousands can be checked at once."""
+
+    def __init__(self, packed: memoryview, start: int) -> None:
+        rows = list(_INDEX_ROW.iter_unpack(packed))
+        self.lengths, self.codecs, self.checksums = zip(*rows, strict=True) if rows else ((), (), ())
+        steps = [length + -length % ALIGNMENT for length in self.lengths]
+        *self.offsets, self.end = itertools.accumulate(steps, initial=start)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, number: int) -> StoredChunk:
+        return StoredChunk(self.offsets[number], self.lengths[number], self.codecs[number], self.checksums[number])
 
 
 class EncodedChunk(NamedTuple):
@@ -126,16 +143,13 @@ class Container:
         self.check_frame_length(kind, limits)
         return compression.decompress(self.stored_frame(kind), self.frames[kind].length)
 
-    def chunks(self) -> list[StoredChunk]:
+    def chunks(self) -> ChunkIndex:
         index = self.source.read(self.data_start + self.data_length, self.chunk_count * _INDEX_ROW.size)
         if checksum(index) != self._index_checksum:
             raise DamagedPayloadError("the index of the tensor data fails its checksum")
         self.source.will_read(self.data_start, self.data_length)
-        chunks, offset = [], self.data_start
-        for length, codec, chunk_checksum in _INDEX_ROW.iter_unpack(index):
-            chunks.append(StoredChunk(offset, length, codec, chunk_checksum))
-            offset += length + padding(length)
-        if offset != self.data_start + self.data_length or not all(chunk.length for chunk in chunks):
+        chunks = ChunkIndex(index, self.data_start)
+        if chunks.end != self.data_start + self.data_length or not all(chunks.lengths):
             raise InvalidPayloadError("the chunks do not fill the tensor data")
         return chunks
 

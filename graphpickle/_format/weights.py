@@ -1,6 +1,8 @@
 """Storages to chunks of tensor data and back."""
 
 import collections
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -9,7 +11,7 @@ import xxhash
 
 from graphpickle._format import compression
 from graphpickle._format.compression import CHUNK_BYTES
-from graphpickle._format.container import ALIGNMENT, Container, EncodedChunk, StoredChunk, padding
+from graphpickle._format.container import ALIGNMENT, ChunkIndex, Container, EncodedChunk, StoredChunk, padding
 from graphpickle._format.tables import DATA, Tables
 from graphpickle.errors import DamagedPayloadError, InvalidPayloadError
 from graphpickle.options import Progress
@@ -31,6 +33,21 @@ class Chunk(NamedTuple):
 
 def plan_chunks(tables: Tables) -> Iterator[Chunk]:
     """The chunks follow from the storages' sizes alone, so the payload need not say where a storage lies."""
+    return itertools.chain.from_iterable(map(_chunks_of, _plan_runs(tables)))
+
+
+def _chunks_of(run: Chunk) -> Iterator[Chunk]:
+    if run.length <= CHUNK_BYTES:
+        yield run
+        return
+    storage, _, nbytes = run.pieces[0]
+    for start in range(0, nbytes, CHUNK_BYTES):
+        length = min(CHUNK_BYTES, nbytes - start)
+        yield Chunk([(storage, start, length)], length, run.dtype)
+
+
+def _plan_runs(tables: Tables) -> Iterator[Chunk]:
+    """The plan, with each large storage still in one piece."""
     boundary = tables.structure_lengths["storages"]
     for storages in (range(boundary), range(boundary, len(tables.storages))):
         shared: list[tuple[int, int, int]] = []
@@ -40,9 +57,7 @@ def plan_chunks(tables: Tables) -> Iterator[Chunk]:
             if source != DATA or not nbytes:
                 continue
             if nbytes >= SMALL_BYTES:
-                for start in range(0, nbytes, CHUNK_BYTES):
-                    length = min(CHUNK_BYTES, nbytes - start)
-                    yield Chunk([(storage, start, length)], length, dtype)
+                yield Chunk([(storage, 0, nbytes)], nbytes, dtype)
                 continue
             if filled + nbytes > CHUNK_BYTES:
                 yield Chunk(shared, filled, None)
@@ -80,20 +95,35 @@ def encode_chunks(
             progress(done, total)
 
 
-def locate_chunks(container: Container, tables: Tables, *, whole: bool) -> list[tuple[Chunk, StoredChunk]]:
-    """Pair the plan with the index, before any storage is allocated. Without metadata the plan is not `whole`."""
-    stored = container.chunks()
+def locate_chunks(
+    container: Container, tables: Tables, *, whole: bool, take_raw: Callable[[Chunk, int], bool] | None = None
+) -> list[tuple[Chunk, StoredChunk]]:
+    """Pair the plan with the index, before any storage is allocated. Without metadata the plan is not `whole`.
+
+    `take_raw` is offered whole storages that lie raw in the payload, with their offset. Those it takes are left out.
+    """
+    stored, first = container.chunks(), 0
     located: list[tuple[Chunk, StoredChunk]] = []
-    for chunk in plan_chunks(tables):
-        if len(located) == len(stored):
+    for run in _plan_runs(tables):
+        end = first + math.ceil(run.length / CHUNK_BYTES)
+        if end > len(stored):
             raise InvalidPayloadError("the storages declare more bytes than the payload can hold")
-        place = stored[len(located)]
-        if place.length > chunk.length or (place.codec == compression.RAW and place.length != chunk.length):
-            raise InvalidPayloadError("a storage's declared size is not that of its data")
-        located.append((chunk, place))
-    if whole and len(located) != len(stored):
+        if not (take_raw and _is_raw(stored, first, end, run.length) and take_raw(run, stored.offsets[first])):
+            for number, chunk in enumerate(_chunks_of(run), first):
+                place = stored[number]
+                if place.length > chunk.length or (place.codec == compression.RAW and place.length != chunk.length):
+                    raise InvalidPayloadError("a storage's declared size is not that of its data")
+                located.append((chunk, place))
+        first = end
+    if whole and first != len(stored):
         raise InvalidPayloadError("there is tensor data that belongs to no storage")
     return located
+
+
+def _is_raw(stored: ChunkIndex, first: int, end: int, length: int) -> bool:
+    full = end - first - 1
+    lengths = (CHUNK_BYTES,) * full + (length - full * CHUNK_BYTES,)
+    return stored.lengths[first:end] == lengths and stored.codecs[first:end] == (compression.RAW,) * len(lengths)
 
 
 def read_chunk(container: Container, place: StoredChunk, out: memoryview) -> None:

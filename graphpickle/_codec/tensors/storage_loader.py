@@ -5,6 +5,7 @@ storage, uploaded through pinned memory; or else read into host storages that ar
 """
 
 import collections
+import functools
 from collections.abc import Callable
 
 import torch
@@ -16,12 +17,13 @@ from graphpickle._codec.tensors.storages import (
     Located,
     allocate,
     first_storage,
+    mapped,
     moved_to,
     thread_count,
 )
 from graphpickle._codec.tensors.tensor_loader import View
 from graphpickle._codec.values.constants import parse_device
-from graphpickle._format import compression, pages, weights
+from graphpickle._format import pages, weights
 from graphpickle._format.container import ALIGNMENT, padding
 from graphpickle._format.payload import Payload
 from graphpickle._format.tables import DATA, META
@@ -44,10 +46,9 @@ class StorageLoader:
 
     def load(self, *, mmap: bool) -> list[torch.Tensor | None]:
         """A tensor on each storage; None for the fake and the external ones."""
-        located = weights.locate_chunks(self._container, self._tables, whole=self._whole)
         mapping = self._container.source.map() if mmap else None
-        if mapping is not None:
-            located = self._map(mapping, located)
+        take_raw = None if mapping is None else functools.partial(self._map, mapping)
+        located = weights.locate_chunks(self._container, self._tables, whole=self._whole, take_raw=take_raw)
         device_types = {name: device.type for name, device in self._devices.items()}
         to_host, to_cuda, through_host = [], [], []
         for chunk, place in located:
@@ -72,25 +73,15 @@ class StorageLoader:
         self._read_through_host(through_host)
         return self._memories
 
-    def _map(self, mapping: memoryview, located: list[Located]) -> list[Located]:
-        """Map each CPU storage whose bytes lie raw in the file. Returns the chunks that must still be read."""
-        unmappable = set()
-        for chunk, place in located:
-            members = [storage for storage, _, _ in chunk.pieces]
-            if place.codec != compression.RAW or any(self._kinds[storage].device[:3] != "cpu" for storage in members):
-                unmappable.update(members)
-        remaining = []
-        for chunk, place in located:
-            if first_storage(chunk) in unmappable:
-                remaining.append((chunk, place))
-                continue
-            offset = place.offset
-            for storage, start, length in chunk.pieces:
-                if not start:
-                    region = mapping[offset : offset + self._kinds[storage].nbytes]
-                    self._memories[storage] = torch.frombuffer(region, dtype=torch.uint8)
-                offset += length + padding(length)
-        return remaining
+    def _map(self, mapping: memoryview, run: weights.Chunk, offset: int) -> bool:
+        """Map storages whose bytes lie raw in the file, if they are for the CPU."""
+        for storage, _, _ in run.pieces:
+            if self._kinds[storage].device[:3] != "cpu":
+                return False
+        for storage, _, length in run.pieces:
+            self._memories[storage] = mapped(mapping[offset : offset + length], self._first_views[storage])
+            offset += length + padding(length)
+        return True
 
     def _run(
         self, read: Callable[[list[Located]], None], located: list[Located], threads: int, size: int = 4 << 20

@@ -54,6 +54,14 @@ def allocate(nbytes: int, first: View, device: torch.device) -> torch.Tensor:
         raise _no_room(nbytes, device, error) from error
 
 
+def mapped(region: memoryview, first: View) -> torch.Tensor:
+    """A storage on these very bytes, in the form that `allocate` returns."""
+    if first.span == len(region) and first.dtype is not torch.uint8:
+        flat = torch.frombuffer(region, dtype=first.dtype)
+        return flat if first.geometry[1] == (1,) else flat.as_strided_(*first.geometry)
+    return torch.frombuffer(region, dtype=torch.uint8)
+
+
 def moved_to(host: torch.Tensor, views: Sequence[View], device: torch.device) -> torch.Tensor:
     """A copy of the bytes `host` on `device`, in the form that `allocate` returns. `views` are the tensors on them.
 

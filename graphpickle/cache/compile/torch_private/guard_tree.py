@@ -201,11 +201,11 @@ class _Tree:
 
     def _length_or_no_hooks(self, path: str) -> None:
         step = self._paths.step(path)
-        if step.kind == "attribute" and step.argument in HOOK_TABLES and self._is_plain_field(step.base, path):
-            if not self._paths.value(path) and _UNREAD_FIELD in vars(self._paths.value(step.base)):
-                self._empty_hooks.setdefault(step.base, {})[step.argument] = None
-                return
-        self._length(path)
+        is_table = step.kind == "attribute" and step.argument in HOOK_TABLES and self._is_plain_field(step.base, path)
+        if is_table and not self._paths.value(path) and _UNREAD_FIELD in vars(self._paths.value(step.base)):
+            self._empty_hooks.setdefault(step.base, {})[step.argument] = None
+        else:
+            self._length(path)
 
     def _length(self, path: str) -> None:
         value, manager = self._paths.value(path), self._manager(path)

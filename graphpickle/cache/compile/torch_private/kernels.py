@@ -18,7 +18,8 @@ Libraries = dict[str, tuple[str, bytes]]
 
 _OPERATOR_OUTSIDE_ATEN = re.compile(r"torch\.ops\.(?!aten\.)|inductor_ops\.|_quantized\.")
 _BUILDER_UPKEEP = re.compile(
-    r"from \S+ import AsyncCompile|async_compile = AsyncCompile\(\)|async_compile\.wait\(globals\(\)\)|del async_compile"
+    r"from \S+ import AsyncCompile|async_compile = AsyncCompile\(\)"
+    r"|async_compile\.wait\(globals\(\)\)|del async_compile"
 )
 
 loaded: dict[str, Callable[..., Any]] = {}
