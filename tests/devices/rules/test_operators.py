@@ -92,6 +92,11 @@ CASES = {
         lambda x, w: F.conv_transpose2d(x, w, None, 2, 0, 1),
         randoms((1, 2, 5, 5), (2, 3, 3, 3)),
     ),
+    "miopen_transposed": (
+        lambda x, w, b: aten.miopen_convolution_transpose(x, w, b, [0, 0], ONES, TWOS, ONES, 1, False, False),
+        lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 0, 1),
+        randoms((1, 2, 5, 5), (2, 3, 3, 3), 3),
+    ),
     "fused_convolutions": (
         lambda x, w, b: aten.cudnn_convolution_add_relu.default(
             x, w, aten.cudnn_convolution_relu.default(x, w, None, TWOS, ONES, ONES, 1), 2, b, TWOS, ONES, ONES, 1

@@ -67,6 +67,14 @@ def _transposed_convolution(
     return aten.convolution.default(x, weight, None, stride, padding, dilation, True, extra, groups)
 
 
+@RULES.add("cuda", "miopen_convolution_transpose")
+def _miopen_transposed_convolution(
+    x: Value, weight: Value, bias: Value | None, padding: ByDim, extra: ByDim, stride: ByDim, dilation: ByDim,
+    groups: Size, *_: bool,
+) -> Value:  # fmt: skip
+    return aten.convolution.default(x, weight, bias, stride, padding, dilation, True, extra, groups)
+
+
 @RULES.add("cuda", "cudnn_convolution_relu", "miopen_convolution_relu")
 def _convolution_relu(
     x: Value, weight: Value, bias: Value | None, stride: ByDim, padding: ByDim, dilation: ByDim, groups: Size
