@@ -38,7 +38,7 @@ class FrameProber(Prober):
             "identity of": lambda path: describe(type(at(path))),
             "value": lambda path: describe(at(path)),
             "length of": lambda path: str(length(at(path))),
-            "keys of": lambda path: describe([_shallow(key) for key in keys(at(path))]),
+            "keys of": self._keys_of,
             "hooks in": lambda path: str(len(at(path))),
             "hook": lambda path: "present" if at(path) is not None else "absent",
             "module": lambda path: at(path).__name__,
@@ -64,6 +64,12 @@ class FrameProber(Prober):
         """Equal code reads other globals in another module."""
         scope = self.paths.value(path).__globals__
         return "the frame's" if scope is self.paths.names["G"] else str(scope.get("__name__"))
+
+    def _keys_of(self, path: str) -> str:
+        container = self.paths.value(path)
+        if container is sys.modules:  # torch imports more of itself as it works.
+            return self.describe([name for name in list(container) if not is_toolchain(name)])
+        return self.describe([_shallow(key) for key in keys(container)])
 
     def _has_entry(self, subject: str) -> str:
         return str(has_entry(self.paths.value(path_of(subject)), argument_of(subject)))

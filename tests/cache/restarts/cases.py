@@ -37,7 +37,7 @@ class Case:
     - "refused": the cache may decline, with one warning;
     - "verify": only verification can notice the change;
     - "checked": the changed run verifies its hits, and must find nothing;
-    - "alone": it changes the whole process;
+    - "alone": it changes the whole process, or may read every module in it;
     - "quick": it runs without `--sweep`.
     """
 

@@ -131,6 +131,7 @@ def run_warm(folder):
 def _start(folder):
     """Numbers the cases, and does the imports that every fork would otherwise repeat."""
     warnings.simplefilter("ignore")
+    del os.environ["PYTHONHASHSEED"]  # It has done its work, and some programs read every variable.
     torch._logging.set_logs(dynamo=logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         for _ in range(2):
@@ -166,6 +167,7 @@ def _run(case, number, folder, value, runner):
     os.chdir(folder)
     sys.dont_write_bytecode = True
     cache = graphpickle.GraphCache(f"{folder}.cache", verify=runner == "verify" and case.is_verified)
+    torch.compiler.config.force_disable_caches = runner == "torch"  # Its own caches overlook a changed lowering.
     torch.manual_seed(0)
     with _importable(folder), _logged() as run.warnings:
         try:
