@@ -9,6 +9,7 @@ from torch.export import Dim
 import graphpickle
 from graphpickle import CompileError, GraphPickleWarning, UnsupportedValueError, UsageError
 from tests.compiled.models import counting, counting_program, program_of
+from tests.support.processes import run_python
 
 
 @pytest.fixture(params=[True, False], ids=["kernels", "graph"])
@@ -228,3 +229,28 @@ def test_kernels_for_a_gpu_stand_beside_those_for_the_processor(payload):
         compiled = graphpickle.loads(data, native=True, device=device)
         assert compiled.is_native
         assert_same(compiled, counting().to(device), torch.randn(3, 8, device=device))
+
+
+BAD_INDICES = """
+import sys, pytest, torch, graphpickle
+served = graphpickle.load(sys.argv[1], native=True)
+table, ids, last = torch.randn(10, 8), torch.arange(300).remainder(10).view(3, 100), torch.zeros(8)
+for threads in (1, 3):
+    torch.set_num_threads(threads)
+    before = last.clone()
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        served(table, ids + 1, last)
+    assert torch.equal(last, before)
+    torch.testing.assert_close(served(table, ids, last), table[ids].sum(1))
+"""
+
+
+def test_an_index_out_of_range_raises_and_the_process_lives_on(tmp_path):
+    def look_up(table, ids, last):
+        sums = torch.nn.functional.embedding(ids, table).sum(1)
+        last.copy_(sums[-1])
+        return sums
+
+    inputs = torch.randn(10, 8), torch.zeros(3, 100, dtype=torch.int64), torch.zeros(8)
+    graphpickle.dump(graphpickle.compile(program_of(look_up, *inputs)), tmp_path / "a.gpk")
+    run_python(BAD_INDICES, tmp_path / "a.gpk")

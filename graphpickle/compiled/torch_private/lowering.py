@@ -23,6 +23,7 @@ from torch._subclasses import FakeTensorMode
 
 from graphpickle.compiled.kernels import Build, flat_sizes, layout_of
 from graphpickle.compiled.signature import Signature
+from graphpickle.compiled.torch_private.failures import raising_kernels
 from graphpickle.compiled.torch_private.running import Wrapper
 from graphpickle.compiled.torch_private.sizes import Symbols, dimension_order, fake_weights, sound_ones
 from graphpickle.compiled.torch_private.wrappers import forwarding_wrapper, standalone_wrapper
@@ -124,6 +125,7 @@ def _compile(
         torch.compiler.config.patch(cache_key_tag=secrets.token_hex(16)),  # type: ignore[attr-defined]
         get_metrics_context(),
         tracing(context),
+        raising_kernels(),
     ):
         compile_fx(graph, inputs, inner_compile=compile_inner, config_patches=settings)
     (wrapper,) = wrappers
