@@ -1,5 +1,6 @@
 """A set of kernels: as it is stored, and as it runs. Kernels trust their arguments, so all is checked here first."""
 
+import operator
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from graphpickle.compiled.torch_private.running import Wrapper, is_intercepted, 
 Layout = tuple[torch.dtype, torch.device, tuple[int, ...], tuple[int, ...]]
 
 _GPU_ALIGNMENT = 16  # Triton kernels assume it of every argument
+_TYPE_OF = operator.attrgetter("dtype", "device")  # the generated code checks sizes and strides, and not these
 
 
 class KernelSet(NamedTuple):
@@ -74,6 +76,7 @@ class Kernels:
                 raise Misfit(f"the weight {key!r} is not an ordinary tensor with data")
             if layout_of(weight) != layout:
                 raise Misfit(f"they take the weight {key!r} as {layout}, and it is {layout_of(weight)}")
+        self._weight_types = list(map(_TYPE_OF, self._weights))
         self._orders, self._passed_sizes, self._updated = build.dimension_orders, build.passed_sizes, build.updated
         self._conditions = compile(build.conditions, "<size conditions>", "eval")
         try:
@@ -87,6 +90,8 @@ class Kernels:
             return "a dispatch mode, a function transform or a tracer is active"
         if not all(is_plain(value) if isinstance(value, torch.Tensor) else type(value) is int for value in inputs):
             return "an input is not an ordinary tensor with data"
+        if list(map(_TYPE_OF, self._weights)) != self._weight_types:  # `model.half()` changes them in place
+            return "a weight has been given another dtype or device"
         sizes = {f"t{position}": size for position, size in enumerate(flat_sizes(inputs))}
         if not eval(self._conditions, {**GUARD_GLOBALS, "L": sizes}):
             return "the compiler assumed other sizes than those of these inputs"

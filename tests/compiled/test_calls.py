@@ -254,3 +254,19 @@ def test_an_index_out_of_range_raises_and_the_process_lives_on(tmp_path):
     inputs = torch.randn(10, 8), torch.zeros(3, 100, dtype=torch.int64), torch.zeros(8)
     graphpickle.dump(graphpickle.compile(program_of(look_up, *inputs)), tmp_path / "a.gpk")
     run_python(BAD_INDICES, tmp_path / "a.gpk")
+
+
+def test_a_model_that_is_cast_after_compiling_does_not_feed_its_kernels():
+    class Scaling(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.randn(8))
+
+        def forward(self, x):
+            return x * self.scale
+
+    model, x = Scaling(), torch.randn(8)
+    compiled = graphpickle.compile(torch.export.export(model, (x,)))
+    model.double()
+    with pytest.warns(GraphPickleWarning, match="another dtype or device"):
+        assert torch.equal(compiled(x), model(x))
