@@ -95,13 +95,13 @@ class Kernels:
         sizes = {f"t{position}": size for position, size in enumerate(flat_sizes(inputs))}
         if not eval(self._conditions, {**GUARD_GLOBALS, "L": sizes}):
             return "the compiler assumed other sizes than those of these inputs"
-        if self._updated and _shares_memory([*self._weights, *inputs], self._updated):
+        if self._updated and shares_memory([*self._weights, *inputs], self._updated):
             return "a tensor that the program updates shares its memory with another"
         return None
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[object]:
         given = [*self._weights, *inputs]
-        arguments = [*self._weights, *map(_in_order, inputs, self._orders)]
+        arguments = [*self._weights, *map(in_order, inputs, self._orders)]
         sizes = flat_sizes(inputs)
         outputs = self._call([*arguments, *(sizes[position] for position in self._passed_sizes)])
         for position in self._updated:
@@ -116,13 +116,15 @@ def _is_aligned(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu or not tensor.data_ptr() % _GPU_ALIGNMENT
 
 
-def _in_order(value: Any, order: tuple[int, ...]) -> Any:
+def in_order(value: Any, order: tuple[int, ...]) -> Any:
     if not isinstance(value, torch.Tensor) or (value.permute(order).is_contiguous() and _is_aligned(value)):
         return value
-    return torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device).copy_(value)
+    with torch.inference_mode(False):  # so that the copy counts its updates
+        copy = torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
+    return copy.copy_(value)
 
 
-def _shares_memory(arguments: Sequence[Any], updated: Sequence[int]) -> bool:
+def shares_memory(arguments: Sequence[Any], updated: Sequence[int]) -> bool:
     """Whether an updated tensor may overlap another argument."""
     spans = [
         (*_span(value), position)

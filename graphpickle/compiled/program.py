@@ -11,27 +11,51 @@ from torch.export import ExportedProgram, ModuleCallSignature
 
 from graphpickle._torch import pytrees
 from graphpickle._torch.modes import neutral_modes
-from graphpickle.compiled.kernels import Build, Kernels, KernelSet, Misfit
+from graphpickle.compiled.kernels import Build, Kernels, KernelSet, Misfit, in_order, is_plain, shares_memory
 from graphpickle.compiled.machines import misfit
 from graphpickle.compiled.signature import InputChecker
-from graphpickle.compiled.torch_private.running import without_autocast
+from graphpickle.compiled.torch_private.running import is_intercepted, version_of, without_autocast
 from graphpickle.errors import GraphPickleWarning, UnsupportedValueError, UsageError
 
 
 class _Graph:
-    """Called as Kernels are."""
+    """Called as Kernels are. Export drops `contiguous()` and fixes strides, so it too needs its examples' layouts."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        from graphpickle.compiled.torch_private.flattening import flatten_program  # it imports Dynamo
+        from graphpickle.compiled.torch_private import flattening  # it imports Dynamo
 
         with neutral_modes():
-            self._module, self.signature = flatten_program(program)
+            self._module, self.signature = flattening.flatten_program(program)
         self.checker = InputChecker(self.signature)
         held = weights_of(program.state_dict, program.constants)
         self._weights = [held[key] for key in self.signature.weights]
+        self._orders = flattening.dense_orders(self._module)[len(self._weights) :]
+        self._may_write = flattening.may_write(self._module)
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[object]:
-        return self._module.forward(*self._weights, *inputs)
+        arguments = self._laid_out(inputs)
+        pairs = zip(inputs, arguments, strict=True)
+        copies = [(given, copy, version_of(copy)) for given, copy in pairs if copy is not given]
+        outputs = self._module.forward(*self._weights, *arguments)
+        for given, copy, version in copies:
+            if version_of(copy) != version:
+                given.copy_(copy)
+        return outputs
+
+    def _laid_out(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if is_intercepted() or not all(is_plain(value) for value in inputs if isinstance(value, torch.Tensor)):
+            return inputs
+        pairs = zip(inputs, self._orders, strict=True)
+        arguments = [value if order is None else in_order(value, order) for value, order in pairs]
+        copied = [position for position, value in enumerate(inputs) if arguments[position] is not value]
+        # An update has to reach every tensor that shares its memory, which a copy does not.
+        if copied and self._may_write and shares_memory([*inputs, *filter(_has_memory, self._weights)], copied):
+            return inputs
+        return arguments
+
+
+def _has_memory(weight: object) -> bool:
+    return isinstance(weight, torch.Tensor) and is_plain(weight)
 
 
 class CompiledProgram:

@@ -270,3 +270,29 @@ def test_a_model_that_is_cast_after_compiling_does_not_feed_its_kernels():
     model.double()
     with pytest.warns(GraphPickleWarning, match="another dtype or device"):
         assert torch.equal(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_graph_takes_any_strides_as_the_kernels_do(mode):
+    def function(x, total):
+        total.add_(x)
+        return x.contiguous().view(-1) + 1, x.as_strided((2, 2), x.stride()) + 1
+
+    payload = graphpickle.dumps(graphpickle.compile(program_of(function, torch.ones(3, 3), torch.ones(3, 3))))
+    for native in (True, False):
+        with mode():
+            x, total = torch.randn(3, 3).t(), torch.randn(3, 6)[:, ::2]
+            expected_total = total.clone()
+            found = graphpickle.loads(payload, native=native)(x, total)
+            torch.testing.assert_close((found, total), (function(x, expected_total), expected_total))
+
+
+@pytest.mark.parametrize("example", [torch.ones(3, 6)[:, ::2], torch.ones(4, 3)[1:], torch.ones(3).expand(3, 3)])
+def test_strides_and_offsets_of_an_example_that_is_not_dense_are_refused(example):
+    def corner(x):
+        return x.as_strided((2, 2), x.stride(), x.storage_offset()) + 1
+
+    with pytest.raises(CompileError, match=r"as_strided.*clone"):
+        graphpickle.compile(program_of(corner, example))
+    x = torch.randn(3, 3)
+    assert torch.equal(graphpickle.compile(program_of(corner, example.clone()))(x), corner(x))

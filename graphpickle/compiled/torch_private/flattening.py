@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind
 from graphpickle._format.guards import is_guard
 from graphpickle._torch import programs, pytrees
 from graphpickle.compiled.signature import CONSTANT, SIZE, TENSOR, InputForm, Signature
+from graphpickle.compiled.torch_private.sizes import dimension_order, is_dense
 from graphpickle.errors import UsageError
 
 
@@ -36,6 +37,18 @@ def flatten_program(program: ExportedProgram) -> tuple[fx.GraphModule, Signature
     graph.output(tuple(output for output in outputs if isinstance(output, fx.Node)))
     constants = {position: output for position, output in enumerate(outputs) if not isinstance(output, fx.Node)}
     return fx.GraphModule(module, graph), Signature(list(weights), forms, guards, constants)
+
+
+def dense_orders(module: fx.GraphModule) -> list[tuple[int, ...] | None]:
+    """By placeholder: the order of its example's dimensions, if that says all about its layout."""
+    examples = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    return [dimension_order(example) if is_dense(example) else None for example in examples]
+
+
+def may_write(module: fx.GraphModule) -> bool:
+    graphs = [child.graph for child in module.modules() if isinstance(child, fx.GraphModule)]
+    targets = [node.target for graph in graphs for node in graph.nodes]
+    return any(isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable for target in targets)
 
 
 def _weight_nodes(program: ExportedProgram, module: fx.GraphModule) -> dict[str, list[fx.Node]]:

@@ -25,7 +25,14 @@ from graphpickle.compiled.kernels import Build, flat_sizes, layout_of
 from graphpickle.compiled.signature import Signature
 from graphpickle.compiled.torch_private.failures import raising_kernels
 from graphpickle.compiled.torch_private.running import Wrapper
-from graphpickle.compiled.torch_private.sizes import Symbols, dimension_order, fake_weights, sound_ones
+from graphpickle.compiled.torch_private.sizes import (
+    Symbols,
+    dimension_order,
+    fake_weights,
+    hint_of,
+    is_dense,
+    sound_ones,
+)
 from graphpickle.compiled.torch_private.wrappers import forwarding_wrapper, standalone_wrapper
 from graphpickle.errors import CompileError, UsageError
 
@@ -74,6 +81,7 @@ def lower(
     settings: dict[str, object],
 ) -> Build:
     examples = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")[len(weights) :]]
+    _require_dense_for_as_strided(graph, examples)
     symbols = Symbols(ranges)
     mode = FakeTensorMode(shape_env=symbols.shape_env, allow_non_fake_inputs=True)
     with mode:
@@ -85,6 +93,19 @@ def lower(
     conditions = symbols.conditions(sizes, sound_ones(graph, weights, examples, ranges))
     orders = [dimension_order(example) for example in examples]
     return Build(signature, [layout_of(weight) for weight in weights], orders, passed, conditions, updated, wrapper)
+
+
+def _require_dense_for_as_strided(graph: fx.GraphModule, examples: list[Any]) -> None:
+    """Kernels are built for dense inputs, in which the strides and offsets of any other example lead elsewhere."""
+    tensors = [example for example in examples if isinstance(example, torch.Tensor)]
+    if all(is_dense(tensor) and hint_of(tensor.storage_offset()) == 0 for tensor in tensors):
+        return
+    graphs = [module.graph for module in graph.modules() if isinstance(module, fx.GraphModule)]
+    if any(str(node.target).startswith("aten.as_strided") for inner in graphs for node in inner.nodes):
+        raise CompileError(
+            "the program calls as_strided, and one of its example inputs is a slice or an expansion of another tensor",
+            remedy="Export it with a clone() of each input.",
+        )
 
 
 def _sizes_to_pass(inputs: list[Any]) -> list[int]:

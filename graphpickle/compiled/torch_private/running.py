@@ -75,6 +75,10 @@ def _load_function(function: str, library: bytes) -> object:
     return _FUNCTIONS[digest]
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
 def is_intercepted() -> bool:
     """Whether a mode, a transform or a tracer expects to see each operator."""
     return (

@@ -40,6 +40,19 @@ def dimension_order(example: object) -> tuple[int, ...]:
     return tuple(dimensions if 0 in strides else sorted(dimensions, key=lambda dimension: -strides[dimension]))
 
 
+def is_dense(example: object) -> bool:
+    """Whether it is a tensor whose elements fill their memory, each once."""
+    if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
+        return False
+    elements = 1
+    for dimension in reversed(dimension_order(example)):
+        size = hint_of(example.shape[dimension])
+        if size != 1 and hint_of(example.stride(dimension)) != elements:
+            return False
+        elements *= size
+    return True
+
+
 def fake_like(example: Any, sizes: Sequence[Any]) -> Any:
     if not isinstance(example, torch.Tensor):
         return sizes[0]
