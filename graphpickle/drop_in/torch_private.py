@@ -7,6 +7,7 @@ and their messages are whole compiler states, exchanged with a child of this pro
 
 import contextlib
 import contextvars
+import copyreg
 import enum
 import io
 import pickle
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 from torch._inductor import compile_fx_ext
-from torch._inductor.codecache import BypassFxGraphCache
+from torch._inductor.codecache import BypassFxGraphCache, FxGraphHashDetails
 from torch.fx import _graph_pickler
 
 from graphpickle import pickler
@@ -45,6 +46,7 @@ def patched(permissions: Permissions) -> Iterator[None]:
         config = torch.compiler.config
         stack.callback(setattr, config, "cache_key_tag", config.cache_key_tag)
         config.cache_key_tag += _CACHE_TAG
+        stack.enter_context(_replaced(FxGraphHashDetails, "__init__", _tagging(FxGraphHashDetails.__init__)))
         yield
 
 
@@ -59,6 +61,16 @@ def _replaced(owner: type, name: str, value: object) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def _tagging(initialize: Callable[..., None]) -> Callable[..., None]:
+    """The setting alone is not enough: it holds only in the thread that made it, and until someone sets another."""
+
+    def initialize_tagged(details: Any, *args: object, **kwargs: object) -> None:
+        initialize(details, *args, **kwargs)
+        details.cache_key_tag = details.cache_key_tag.removesuffix(_CACHE_TAG) + _CACHE_TAG
+
+    return initialize_tagged
 
 
 def _unpatched_copy() -> Any:
@@ -118,8 +130,11 @@ def _old_payload() -> ForeignPayloadError:
 
 
 def _reduce_as_pickle_would(_: object, obj: Any) -> Any:
-    """torch's pickler saves any class that has a __reduce__ of its own. What that names needs trust."""
+    """torch's pickler saves any class that has a __reduce__ of its own or in copyreg. What that names needs trust."""
     kind = type(obj)
+    if kind in copyreg.dispatch_table:
+        reduced = copyreg.dispatch_table[kind](obj)
+        return NotImplemented if isinstance(reduced, str) else reduced
     has_own = kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__
     if not has_own or isinstance(obj, type | enum.Enum | tuple | torch.Tensor):
         return NotImplemented

@@ -3,12 +3,14 @@
 import fractions
 import io
 import pickle
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
-from torch._inductor.codecache import BypassFxGraphCache
+from torch._inductor.codecache import BypassFxGraphCache, compiled_fx_graph_hash
 from torch._subclasses import FakeTensorMode
 from torch.fx import _graph_pickler
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -283,3 +285,28 @@ def test_inductors_out_of_process_modes(mode):
     """
     settings = {"TORCHINDUCTOR_FX_COMPILE_MODE": mode, "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
     assert run_python(code, env=settings) == "[2.0, 2.0]\nTrue\n"
+
+
+def test_a_class_that_copyreg_knows_is_saved_under_the_replacement():
+    pattern = re.compile("layers.*", re.IGNORECASE)
+    with gp.replace_torch_pickler(trusted=["re"]):
+        assert torch_round_trip(pattern)[1] == pattern
+
+
+def test_torchs_caches_keep_the_picklers_apart_in_every_thread_and_under_any_tag():
+    gm = torch.fx.symbolic_trace(torch.nn.ReLU())
+
+    def key():
+        return compiled_fx_graph_hash(gm, [], {}, [])[0]
+
+    def keys():
+        with ThreadPoolExecutor(1) as pool:
+            in_a_thread = pool.submit(key).result()
+        with torch.compiler.config.patch(cache_key_tag="mine"):
+            return in_a_thread, key()
+
+    before = keys()
+    with gp.replace_torch_pickler():
+        assert not set(keys()) & set(before)
+        assert keys()[0] == key()
+    assert keys() == before
