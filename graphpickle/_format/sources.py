@@ -15,6 +15,7 @@ from graphpickle.errors import DamagedPayloadError, UsageError
 
 _READ_BYTES = 1 << 20
 _DECOMPRESSING = ("gzip", "bz2", "lzma", "zipfile", "compression")  # the modules of such files
+_SYSTEM_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom)
 
 
 class Source:
@@ -47,8 +48,7 @@ class StreamSource(Source):
     def __init__(self, file: BinaryIO, name: object, start: int, end: int) -> None:
         self._file, self._name, self._start = file, name, start
         self._lock = threading.Lock()
-        is_stub = getattr(type(file), "readinto", None) is io.RawIOBase.readinto
-        self._read_into = None if is_stub else getattr(file, "readinto", None)
+        self._read_into = getattr(file, "readinto", None) if _readinto_is_as_read(type(file)) else None
         self.size = max(0, end - start)
 
     def read(self, offset: int, length: int) -> memoryview:
@@ -143,12 +143,24 @@ def _stream_source(file: BinaryIO, name: object) -> Source:
     if isinstance(file, RemoteFile):
         return RemoteSource(file, name, file.tell(), file.size)
     with file_errors("read", name):
-        # A wrapper such as GzipFile also has a fileno(), but of other bytes.
-        if type(getattr(file, "raw", file)) is io.FileIO and file.seekable():
+        if _reads_its_descriptor(file) and file.seekable():
             return FileSource(file, name, file.tell(), file.seek(0, os.SEEK_END))
         if (bounds := _bounds(file)) is not None:
             return StreamSource(file, name, *bounds)
         return Source(_read_to_end(file))
+
+
+def _reads_its_descriptor(file: BinaryIO) -> bool:
+    """A wrapper or a subclass may also have a fileno() and a `raw`, and yet return other bytes."""
+    # NamedTemporaryFile hands out the methods of its file in wrappers that change nothing.
+    owner = getattr(file, "file", file) if type(file).__module__ == "tempfile" else file
+    return type(getattr(owner, "raw", owner)) is io.FileIO and type(owner) in _SYSTEM_FILES
+
+
+def _readinto_is_as_read(cls: type) -> bool:
+    """Not if it is RawIOBase's stub, or if a subclass has changed only read()."""
+    nearest = next((base for base in cls.__mro__ if vars(base).keys() & {"read", "readinto"}), cls)
+    return "readinto" in vars(nearest) and getattr(cls, "readinto", None) is not io.RawIOBase.readinto
 
 
 def _bounds(file: BinaryIO) -> tuple[int, int] | None:
@@ -175,8 +187,11 @@ def _read_to_end(file: BinaryIO) -> bytearray:
         data += part
         if not takes_size:
             break
+    if part is None:
+        raise UsageError("the file is non-blocking, and has no data yet", remedy="Make it block, or use loads().")
     return data
 
 
 def _takes_an_argument(read: Callable[..., object]) -> bool:
-    return not inspect.ismethod(read) or bool(inspect.signature(read).parameters)
+    is_python = inspect.ismethod(read) or inspect.isfunction(read)
+    return not is_python or bool(inspect.signature(read, follow_wrapped=False).parameters)

@@ -10,7 +10,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any, BinaryIO
-from urllib.parse import urlsplit
 
 from graphpickle.errors import DamagedPayloadError, FileError, MissingFileError, UsageError
 
@@ -32,7 +31,9 @@ def local_path(text: str) -> str:
         return text
     from urllib.request import url2pathname  # slow to import
 
-    return url2pathname(urlsplit(text.strip()).path)
+    # As in fsspec, all that follows is the path: a "#" or a "?" does not end it, and it may be relative.
+    path = text.strip()[len("file://") :]
+    return url2pathname(re.sub(r"^localhost(?=/)", "", path, flags=re.IGNORECASE))
 
 
 def without_secrets(location: str) -> str:

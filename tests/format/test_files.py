@@ -9,7 +9,9 @@ import stat
 import subprocess
 import sys
 import tarfile
+import tempfile
 import threading
+import types
 
 import pytest
 import torch
@@ -229,6 +231,15 @@ class NeedsASize(ReadsAll):
         return part
 
 
+def flipped(data):
+    return bytes(byte ^ 1 for byte in data)
+
+
+class DecodingBuffer(io.BytesIO):
+    def read(self, size=-1):
+        return flipped(super().read(size))
+
+
 def archive_member(data, mode):
     archive, member = io.BytesIO(), tarfile.TarInfo("a.gpk")
     member.size = len(data)
@@ -246,6 +257,8 @@ def archive_member(data, mode):
         SeeksButOnlyReads,
         ReadsAll,
         NeedsASize,
+        lambda data: types.SimpleNamespace(read=lambda: data),
+        lambda data: DecodingBuffer(flipped(data)),
         lambda data: gzip.GzipFile(fileobj=NeedsASize(gzip.compress(data)), mode="rb"),
         lambda data: archive_member(data, "r"),
         lambda data: archive_member(data, "r|"),
@@ -262,3 +275,37 @@ def test_without_the_calls_that_only_posix_has(tmp_path, monkeypatch):
     saved = torch.randn(1 << 20)
     gp.dump(saved, tmp_path / "a.gpk")
     assert torch.equal(gp.load(tmp_path / "a.gpk"), saved)
+
+
+def test_a_wrapper_of_a_real_file_is_read_through_its_own_method(tmp_path):
+    class Subclass(io.BufferedReader):
+        def read(self, size=-1):
+            return flipped(super().read(size))
+
+    (tmp_path / "a").write_bytes(flipped(gp.dumps([1])))
+    with Subclass(io.FileIO(tmp_path / "a")) as file:
+        assert gp.load(file) == [1]
+    with io.FileIO(tmp_path / "a") as raw:
+        assert gp.load(types.SimpleNamespace(raw=raw, read=lambda size: flipped(raw.read(size)))) == [1]
+
+
+def test_a_named_temporary_file_can_be_mapped():
+    with tempfile.NamedTemporaryFile() as file:
+        gp.dump(torch.ones(1000), file, RAW)
+        file.seek(0)
+        assert not gp.load(file, mmap=True).untyped_storage().resizable()
+
+
+def test_a_file_that_has_no_data_yet_is_not_called_damaged():
+    parts = [None, gp.dumps([1])[:10]]
+    with pytest.raises(gp.UsageError, match="non-blocking"):
+        gp.load(types.SimpleNamespace(read=lambda size: parts.pop()))
+
+
+@pytest.mark.parametrize("name", ["run#1.gpk", "what?.gpk", "models/a.gpk"])
+def test_a_file_url_names_the_whole_path(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    (tmp_path / name).write_bytes(gp.dumps(name))
+    for url in (f"file://{name}", f"file://{tmp_path}/{name}", f"file://localhost{tmp_path}/{name}"):
+        assert gp.load(url) == name
