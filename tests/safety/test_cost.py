@@ -1,5 +1,6 @@
 """What a save writes, a load opens. What would cost far more than its size is refused before the work is done."""
 
+import collections
 import functools
 import itertools
 import random
@@ -77,6 +78,15 @@ def test_a_save_refuses_what_no_load_would_open():
     with pytest.raises(gp.UnsupportedValueError, match=r"max_depth.*Flatten"):
         gp.dumps(chain)
     assert gp.debug_dumps(chain) == "root"
+
+
+@pytest.mark.parametrize("kind", [set, frozenset, dict, collections.OrderedDict, collections.defaultdict])
+def test_a_save_refuses_keys_that_a_load_would_take_for_an_attack(kind):
+    keys = list(itertools.product((-1, -2), repeat=8))  # hash(-1) == hash(-2)
+    make = getattr(kind, "fromkeys", kind)
+    assert gp.loads(gp.dumps(make(keys[:200]))) == make(keys[:200])
+    with pytest.raises(gp.UnsupportedValueError, match="same hash"):
+        gp.dumps(make(keys))
 
 
 def frame_of(count, item):

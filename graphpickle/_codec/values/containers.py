@@ -1,7 +1,7 @@
 """Tuples, lists, dicts, sets and their kin. Mutable ones are shared by identity, the others by content."""
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -24,9 +24,13 @@ T = TypeVar("T")
 _MAX_EQUAL_HASHES = 200
 
 
-def _spread(keys: tuple[Any, ...]) -> tuple[Any, ...]:
+def _collide(keys: Collection[object]) -> bool:
     """Numbers hash alike in every process, so keys could be chosen to make filling a table quadratic."""
-    if len(keys) > _MAX_EQUAL_HASHES and max(collections.Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES:
+    return len(keys) > _MAX_EQUAL_HASHES and max(collections.Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES
+
+
+def _spread(keys: tuple[Any, ...]) -> tuple[Any, ...]:
+    if _collide(keys):
         raise InvalidPayloadError("the keys of a dict or set have been chosen to collide")
     return keys
 
@@ -47,6 +51,11 @@ def _set_order(item: Any) -> tuple[str, str]:
 
 
 def _contents(encoder: Encoder, value: Any) -> list[Operand]:
+    if len(value) > _MAX_EQUAL_HASHES and isinstance(value, dict | set | frozenset) and _collide(value):
+        raise UnsupportedValueError(
+            f"over {_MAX_EQUAL_HASHES} of its keys have the same hash, which no load accepts",
+            remedy="Hold its entries in a list, or give them other keys.",
+        )
     if isinstance(value, dict):
         return encoder.pairs(value)
     return encoder.items(
@@ -96,7 +105,7 @@ codecs.decodes("tuple")(lambda _, *items: items)
 @codecs.encodes(collections.OrderedDict)
 def _encode_ordered_dict(encoder: Encoder, value: Any) -> Operand:
     is_new = id(value) not in encoder.operands
-    operand = encoder.shared(value, lambda: ("ordered_dict", *encoder.pairs(value)))
+    operand = encoder.shared(value, lambda: ("ordered_dict", *_contents(encoder, value)))
     if is_new:  # a state_dict carries the versions of its layers as an attribute
         encode_attributes(encoder, operand, value, vars(value))
     return operand
@@ -145,7 +154,8 @@ def _decode_range(_: Decoder, start: int, stop: int, step: int) -> range:
 @codecs.encodes(collections.defaultdict)
 def _encode_default_dict(encoder: Encoder, value: Any) -> Operand:
     return encoder.shared(
-        value, lambda: ("default_dict", encoder.at(".default_factory", value.default_factory), *encoder.pairs(value))
+        value,
+        lambda: ("default_dict", encoder.at(".default_factory", value.default_factory), *_contents(encoder, value)),
     )
 
 
