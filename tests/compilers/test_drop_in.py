@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch._inductor.codecache import BypassFxGraphCache, compiled_fx_graph_hash
@@ -310,3 +311,10 @@ def test_torchs_caches_keep_the_picklers_apart_in_every_thread_and_under_any_tag
         assert not set(keys()) & set(before)
         assert keys()[0] == key()
     assert keys() == before
+
+
+@pytest.mark.parametrize("value", [np.array(["cat", "dog"]), np.str_("cat"), np.datetime64("2020-01-01")])
+def test_numpy_values_that_are_no_numbers_go_to_the_hook(value):
+    with gp.replace_torch_pickler(trusted=["numpy"]):
+        loaded = torch_round_trip(value)[1]
+    assert type(loaded) is type(value) and loaded.dtype == value.dtype and np.array_equal(loaded, value)

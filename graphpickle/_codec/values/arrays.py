@@ -14,6 +14,7 @@ import torch
 from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs
+from graphpickle._codec.values.extensions import encode_reduced
 from graphpickle._format.schema import Operand, Row
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
@@ -26,6 +27,11 @@ def _dtype_name(value: np.ndarray | np.generic) -> str:
     if value.dtype.kind not in _NUMPY_KINDS:
         raise UnsupportedValueError(f"it holds NumPy values of dtype {value.dtype}", remedy="Use numbers or booleans.")
     return value.dtype.str
+
+
+def _reduced(encoder: Encoder, value: np.ndarray | np.generic) -> int | None:
+    """Text, dates and records have no encoder here, so the pickler's hook may take them."""
+    return None if value.dtype.kind in _NUMPY_KINDS else encode_reduced(encoder, value)
 
 
 def _checked_dtype(name: str) -> str:
@@ -41,6 +47,8 @@ def _numpy_values(dtype: str, data: bytes) -> np.ndarray:
 
 @codecs.encodes_instances(np.generic)
 def _encode_numpy_scalar(encoder: Encoder, value: np.generic) -> Operand:
+    if (reduced := _reduced(encoder, value)) is not None:
+        return reduced
     if type(value) is not value.dtype.type:
         raise UnsupportedValueError(
             f"a {type(value).__qualname__} would load as its base, {value.dtype}",
@@ -120,7 +128,10 @@ class ArrayWriter:
                 )
 
 
-codecs.encodes(np.ndarray)(lambda encoder, array: encoder.part(ArrayWriter).array(array))
+@codecs.encodes(np.ndarray)
+def _encode_array(encoder: Encoder, array: np.ndarray) -> Operand:
+    reduced = _reduced(encoder, array)
+    return encoder.part(ArrayWriter).array(array) if reduced is None else reduced
 
 
 def _sizes(numbers: tuple[Any, ...], least: int) -> tuple[int, ...]:
