@@ -854,6 +854,14 @@ class TensorHooks(Statement, tag="tensor_hooks"):
     after_accumulation = Index("tuple", Effort.CALLED)
 
 
+class GradientDtype(Statement, tag="grad_dtype"):
+    """Of a leaf whose gradients have another dtype than it has. None allows any."""
+
+    feature = COMPILER_VALUES
+    subject = Index("any_tensor")
+    dtype = One("str|none")
+
+
 class Parametrized(Statement, tag="parametrized"):
     structure_only = True
     cost = 100

@@ -1,5 +1,6 @@
 """An object is saved whole, or refused."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -169,3 +170,57 @@ def test_attributes_of_a_program():
     program = torch.export.export(nn.ReLU(), (torch.ones(1),))
     program.note = "kept"
     assert round_trip(program).note == "kept"
+
+
+@pytest.mark.parametrize("grad_dtype", [torch.float32, None])
+def test_the_dtype_of_a_parameters_gradients(grad_dtype):
+    model, plain = (nn.Linear(2, 2, bias=False, dtype=torch.bfloat16) for _ in range(2))
+    plain.load_state_dict(model.state_dict())
+    model.weight.grad_dtype = grad_dtype
+    assert "grad_dtype" in gp.differences(model, plain)[0]
+    loaded = round_trip(model)
+    loaded(torch.ones(2, dtype=torch.bfloat16)).sum().backward()
+    assert loaded.weight.grad.dtype == (grad_dtype or torch.bfloat16)
+
+    bare = gp.dumps(model, gp.Options(tensors="external"))
+    assert gp.loads(bare, state_dict=plain.state_dict(keep_vars=True)).weight.grad_dtype == grad_dtype
+    assert plain.weight.grad_dtype == torch.bfloat16
+    example = gp.loads(bare, fake=True).weight
+    assert example.grad_dtype == round_trip(example).grad_dtype == grad_dtype
+
+
+def test_a_view_whose_history_autograd_has_lost():
+    base = torch.ones(2, requires_grad=True) * 1
+    with torch.no_grad():
+        view = base[:1]
+    base.mul_(2)
+    assert round_trip(view).tolist() == [2.0]
+
+
+def test_a_gradients_dtype_is_no_route_to_other_names():
+    weight = nn.Parameter(torch.ones(2))
+    weight.grad_dtype = torch.float64
+    with pytest.raises(gp.InvalidPayloadError, match="no dtype"):
+        gp.loads(with_text_replaced(gp.dumps(weight), "float64", "load"))
+
+
+@dataclasses.dataclass
+class Record:
+    field: int
+
+
+class SlottedRecord(Record):
+    __slots__ = ("extra",)
+
+
+class SlottedTensor(torch.Tensor):
+    __slots__ = ("extra",)
+
+
+def test_slots_are_kept_or_refused():
+    record, tensor = SlottedRecord(1), torch.ones(2).as_subclass(SlottedTensor)
+    assert type(round_trip(tensor, trusted=[SlottedTensor])) is SlottedTensor
+    record.extra = tensor.extra = 2
+    assert round_trip(record, trusted=[SlottedRecord]).extra == 2
+    with pytest.raises(gp.UnsupportedValueError, match=r"extra.*__slots__"):
+        gp.dumps(tensor)

@@ -101,9 +101,15 @@ def region():
     return AOTCompiledArtifact(types.SimpleNamespace(serialize=lambda: "no code"))
 
 
+def gradients():
+    weights = [torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16)) for _ in range(2)]
+    weights[0].grad_dtype, weights[1].grad_dtype = torch.float32, None
+    return weights
+
+
 def main():
     with as_rank(0, 4):
-        for build in (values, graph, ranks, examples, region):
+        for build in (values, graph, ranks, examples, region, gradients):
             if not (path := FOLDER / f"{build.__name__}.gpk").exists():
                 Pickler.dump(build(), path)
     sums = [f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in sorted(FOLDER.glob("*.gpk"))]

@@ -22,7 +22,7 @@ def test_the_files_are_unchanged():
     assert {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in cases.FOLDER.glob("*.gpk")} == listed
 
 
-@pytest.mark.parametrize("name", ["values", "graph", "ranks"])
+@pytest.mark.parametrize("name", ["values", "graph", "ranks", "gradients"])
 def test_objects(name):
     with as_rank(0, 4):
         assert gp.differences(getattr(cases, name)(), load(name)) == []
@@ -49,7 +49,7 @@ def test_a_compiled_region_is_recognised(monkeypatch):
         load("region", native=True)
 
 
-@pytest.mark.parametrize("name", ["values", "graph", "ranks", "examples", "region"])
+@pytest.mark.parametrize("name", ["values", "graph", "ranks", "examples", "region", "gradients"])
 def test_a_reader_without_the_features_asks_for_an_upgrade(name, monkeypatch):
     monkeypatch.setattr(container, "FEATURES", {})
     with pytest.raises(gp.FormatVersionError, match="needs the features"):

@@ -15,7 +15,7 @@ from graphpickle._codec.tensors.storages import copy_values, storage_bytes, zero
 from graphpickle._codec.tensors.tensor_loader import View, real_view, with_flags
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
 from graphpickle._codec.values.constants import parse_device
-from graphpickle._format.schema import External, TensorHooks
+from graphpickle._format.schema import External, GradientDtype, TensorHooks
 from graphpickle._format.tables import CONJUGATE, DATA, EXTERNAL, META, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from graphpickle._torch import pytrees, tensors
 from graphpickle.compiled.program import CompiledProgram
@@ -177,7 +177,8 @@ class Externals:
         if not self._given:
             return {}
         tables, adopted = self._tables, {}
-        hooked = {hooks.subject for _, hooks in tables.each(TensorHooks)}  # the caller's must not gain hooks
+        # The caller's must not gain hooks, or another dtype for their gradients.
+        hooked = {row.subject for kind in (TensorHooks, GradientDtype) for _, row in tables.each(kind)}
         groups: dict[int, list[tuple[int, View, torch.Tensor]]] = {}
         for operand, given in self._given.items():
             if operand < 0:

@@ -15,10 +15,12 @@ from graphpickle._codec.tensors.storages import allocate
 from graphpickle._codec.tensors.tensor_loader import View
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
 from graphpickle._codec.torch_private import dtensors
+from graphpickle._codec.values.constants import torch_name
 from graphpickle._codec.values.containers import encode_attributes
 from graphpickle._codec.values.extensions import encode_reduced
+from graphpickle._codec.values.objects import filled_slots
 from graphpickle._codec.values.references import encode_set_attributes, expect_class
-from graphpickle._format.dtypes import QUANTIZED_DTYPES
+from graphpickle._format.dtypes import ITEM_SIZES, QUANTIZED_DTYPES
 from graphpickle._format.schema import Operand, Row
 from graphpickle._format.tables import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from graphpickle._format.validate.tensors import elements_reached
@@ -82,6 +84,8 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
         )
     if not fake and any(hooks := tensors.gradient_hooks(tensor)):
         encoder.add(("tensor_hooks", operand, *encoder.items(hooks, lambda _: ".hooks")))
+    if (not fake or tensor.requires_grad) and kind != "functional" and _has_own_grad_dtype(tensor):
+        encoder.add(("grad_dtype", operand, tensor.grad_dtype and torch_name(tensor.grad_dtype)))
     if not attributes.keys() <= tensors.OWN_ATTRIBUTES:
         _encode_attributes(encoder, operand, kind, tensor)
     return operand
@@ -108,6 +112,21 @@ def _decode_tensor_hooks(_: Decoder, tensor: torch.Tensor, on_gradient: Any, aft
             tensor.register_post_accumulate_grad_hook(hook)
 
 
+def _has_own_grad_dtype(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_leaf and tensor.grad_dtype is not tensor.dtype
+    except RuntimeError:  # autograd cannot tell for a view from no_grad whose base has changed since
+        return False
+
+
+@codecs.decodes("grad_dtype")
+@_checked_by_torch
+def _decode_grad_dtype(_: Decoder, tensor: torch.Tensor, name: str | None) -> None:
+    if name is not None and not (name in ITEM_SIZES and hasattr(torch, name)):
+        raise InvalidPayloadError(f"{name!r:.100} is no dtype for gradients")
+    tensor.grad_dtype = None if name is None else getattr(torch, name)
+
+
 def _flags(tensor: torch.Tensor) -> int:
     return REQUIRES_GRAD * tensor.requires_grad | PARAMETER * tensors.is_parameter(tensor)
 
@@ -120,6 +139,11 @@ def with_grad_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
 
 
 def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Row:
+    if kind == "cast" and (slots := filled_slots(tensor)):
+        raise UnsupportedValueError(
+            f"this {type(tensor).__qualname__} holds {list(slots)} in __slots__",
+            remedy="Make them ordinary attributes, or teach the class to graphpickle.register_type.",
+        )
     if kind == "functional":
         wrappers.check_functional(encoder, tensor)
     elif kind == "jagged":

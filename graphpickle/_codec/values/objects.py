@@ -126,12 +126,19 @@ def _is_record(kind: type) -> bool:
     )
 
 
+def filled_slots(value: object) -> dict[str, object]:
+    """What it holds in the __slots__ of its classes."""
+    members = (vars(base).items() for base in type(value).__mro__ if vars(base).get("__slots__"))
+    names = [name for items in members for name, member in items if isinstance(member, types.MemberDescriptorType)]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
+
+
 def _encode_record(encoder: Encoder, record: Any) -> Operand:
     fields = {
         field.name: getattr(record, field.name) for field in dataclasses.fields(record) if hasattr(record, field.name)
     }
     if not _is_builtin(type(record)):  # torch's own hold nothing else but caches
-        fields.update(getattr(record, "__dict__", {}))
+        fields.update(getattr(record, "__dict__", {}), **filled_slots(record))
     if not all(is_identifier(name) and not is_dunder(name) for name in fields):
         raise UnsupportedValueError("this dataclass has an attribute with a reserved name", remedy="Remove it.")
     return encoder.shared(record, lambda: ("record", encoder.value(type(record)), *encoder.pairs(fields, ".{}")))

@@ -41,6 +41,7 @@ def tensor_parts(tensor: torch.Tensor) -> dict[str, object]:
     parts = {f".{name}": getattr(tensor, name) for name in ("dtype", "layout", "device", "requires_grad", "is_nested")}
     parts |= _called(tensor, "is_conj", "is_neg")
     parts["._backward_hooks"] = list((tensor._backward_hooks or {}).values())
+    parts[".grad_dtype"] = _other_grad_dtype(tensor)
     if tensor.is_nested and tensor.layout == torch.strided:
         return parts if isinstance(tensor, FakeTensor) else parts | _called(tensor.detach(), "unbind")
     parts[".shape"] = tuple(tensor.size())  # An uninitialized parameter refuses `.shape`.
@@ -49,6 +50,15 @@ def tensor_parts(tensor: torch.Tensor) -> dict[str, object]:
     if tensor.layout == torch.sparse_coo:
         parts |= _called(tensor, "is_coalesced", "sparse_dim")
     return parts | _inner_parts(tensor)
+
+
+def _other_grad_dtype(tensor: torch.Tensor) -> object:
+    """Only a leaf has one, and asking a functionalized tensor would replay its views."""
+    if not (isinstance(tensor, FunctionalTensor) or torch._is_functional_tensor(tensor)):
+        with contextlib.suppress(RuntimeError):  # a view whose history autograd has lost
+            if tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
+                return tensor.grad_dtype
+    return "its dtype"
 
 
 def _inner_parts(tensor: Any) -> dict[str, object]:
