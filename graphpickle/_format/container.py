@@ -52,7 +52,8 @@ class ChunkIndex:
 
     def __init__(self, packed: memoryview, start: int) -> None:
         rows = list(_INDEX_ROW.iter_unpack(packed))
-        self.lengths, self.codecs, self.checksums = zip(*rows, strict=True) if rows else ((), (), ())
+        columns: list[tuple[int, ...]] = list(zip(*rows, strict=True)) or [(), (), ()]
+        self.lengths, self.codecs, self.checksums = columns
         steps = [length + -length % ALIGNMENT for length in self.lengths]
         *self.offsets, self.end = itertools.accumulate(steps, initial=start)
 

@@ -224,3 +224,11 @@ def test_slots_are_kept_or_refused():
     assert round_trip(record, trusted=[SlottedRecord]).extra == 2
     with pytest.raises(gp.UnsupportedValueError, match=r"extra.*__slots__"):
         gp.dumps(tensor)
+
+
+def test_what_a_plain_value_has_besides_its_items_is_refused():
+    noted = torch.fx.immutable_collections.immutable_dict(size=1)
+    noted.note = "kept apart"
+    for value in (noted, np.zeros(2, np.dtype("float32", metadata={"unit": "m"}))):
+        with pytest.raises(gp.UnsupportedValueError, match=r"attributes|metadata"):
+            gp.dumps(value)

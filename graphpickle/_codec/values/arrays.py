@@ -26,6 +26,8 @@ _NUMPY_KINDS = "biufc"
 def _dtype_name(value: np.ndarray | np.generic) -> str:
     if value.dtype.kind not in _NUMPY_KINDS:
         raise UnsupportedValueError(f"it holds NumPy values of dtype {value.dtype}", remedy="Use numbers or booleans.")
+    if value.dtype.metadata:
+        raise UnsupportedValueError("its NumPy dtype has metadata", remedy="View it as the plain dtype.")
     return value.dtype.str
 
 

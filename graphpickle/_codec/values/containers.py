@@ -56,6 +56,8 @@ def _contents(encoder: Encoder, value: Any) -> list[Operand]:
             f"over {_MAX_EQUAL_HASHES} of its keys have the same hash, which no load accepts",
             remedy="Hold its entries in a list, or give them other keys.",
         )
+    if type(value) in (immutable_dict, immutable_list) and vars(value):
+        raise UnsupportedValueError(f"this {type(value).__name__} has attributes", remedy="Keep them beside it.")
     if isinstance(value, dict):
         return encoder.pairs(value)
     return encoder.items(

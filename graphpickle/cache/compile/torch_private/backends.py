@@ -230,7 +230,8 @@ def _bundle(entry: Any) -> Bundle:
         if isinstance(part.result, CompiledFxGraph):
             part.pre_save()  # It works on a copy.
             # Only compiling calls this function, and importing its module takes as long as the rest of a hit.
-            part.result.fx_kwargs = {k: v for k, v in part.result.fx_kwargs.items() if k != "get_decomp_fn"}
+            part.result.fx_kwargs = part.result.fx_kwargs.copy()
+            part.result.fx_kwargs.pop("get_decomp_fn", None)
             bundle.sources.append(part.result.source_code)
             bundle.libraries |= extract_kernels(part.result)
             if set(part.result.device_types) <= {"cpu"}:

@@ -95,10 +95,10 @@ class _Tree:
             return
         names_by_path = {f"{module}.__dict__": list(names) for module, names in self._empty_hooks.items()}
         hooks = EmptyHooks(self._paths, names_by_path)
-        for position, (path, names) in enumerate(names_by_path.items()):
+        for position, path in enumerate(names_by_path):
             # Told that the value is immutable, Dynamo takes this step only if the dict has changed. A step to the
             # same key would be this one, so the key is one that nothing else reads.
-            step = self._manager(path).dict_getitem_manager(_UNREAD_FIELD, f"{path}[{names[0]!r}]", None, _PLAIN)
+            step = self._manager(path).dict_getitem_manager(_UNREAD_FIELD, f"version of {path}", None, _PLAIN)
             step.add_lambda_guard(hooks.listener(position), [], None)
         root: Any = self._wrapper.root
         root.add_epilogue_lambda_guard(hooks, ["a module has a new hook"], None)

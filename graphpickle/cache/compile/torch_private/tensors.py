@@ -11,6 +11,7 @@ MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 FOLDED = (
     "is_leaf",
     "grad_fn",
+    "grad_dtype",
     "_base",
     "_is_view",
     "retains_grad",
@@ -65,7 +66,7 @@ def shape_marks_fit(tensor: torch.Tensor, traced: tuple[str, ...]) -> bool:
 
 
 def folded(tensor: torch.Tensor, name: str) -> object:
-    value = getattr(tensor, name)
+    value = getattr(tensor, name) if name != "grad_dtype" or tensor.is_leaf else None
     if name in ("grad_fn", "_base"):
         return type(value).__name__
     return value() if callable(value) else value

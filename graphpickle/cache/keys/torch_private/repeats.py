@@ -66,7 +66,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Hashable | None:
 def _outline(value: Any) -> Hashable:
     kind = type(value)
     if kind in _PLAIN:
-        return kind, value
+        return kind.__name__, value
     if kind in _SYMBOLIC:
         return value.node._expr
     if kind in (tuple, list, torch.Size):

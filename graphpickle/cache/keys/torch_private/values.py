@@ -66,7 +66,7 @@ def tensor_outline(tensor: torch.Tensor) -> tuple[Any, ...]:
     """All that a tensor is besides its type and the values of its elements."""
     inner, metadata = inner_tensors(tensor)
     own = {name: value for name, value in vars(tensor).items() if not is_mark(name) and name not in inner}
-    autograd = (tensor.is_leaf, tensor.grad if tensor.is_leaf else None, len(tensor._backward_hooks or ()))
+    autograd = ((tensor.grad, tensor.grad_dtype) if tensor.is_leaf else None, len(tensor._backward_hooks or ()))
     view = (*tensor_geometry(tensor), tensor.storage_offset())
     return *tensor_kind(tensor), *view, autograd, shape_marks(tensor), inner, metadata, own
 
