@@ -32,6 +32,11 @@ def is_question(module: object, name: str) -> bool:
     return bool(_STANDARD.fullmatch(function) or tracers.QUESTIONS.fullmatch(function) or _is_path_method(module, name))
 
 
+def only_bounds_libraries(function: object) -> bool:
+    """`inspect` bounds a loop by the recursion limit, which Inductor raises in a process that has compiled."""
+    return function is sys.getrecursionlimit
+
+
 def routine_in(value: object) -> object | None:
     """The function behind a method or a decorator, if it belongs to Python or torch."""
     if type(value) is MethodType:

@@ -180,7 +180,7 @@ class Watcher:
         if function in self._pure:
             return
         module = _home_of(argument)
-        if not _is_pure(argument, module):
+        if not _is_pure(argument, module) and not questions.only_bounds_libraries(argument):
             if self._is_for_model(frame):
                 self._calls_outside(argument, module)
         elif owner is not None:
@@ -366,7 +366,7 @@ def _is_incidental(frame: FrameType) -> bool:
     """Whether a frame runs for an import, a log message, the garbage collector or a search through every module."""
     collector_callbacks = [_code_of(callback) for callback in gc.callbacks]
     return any(
-        caller.f_code.co_name in ("_find_and_load", "__del__", "_showwarnmsg")
+        caller.f_code.co_name in ("_find_and_load", "_find_spec", "__del__", "_showwarnmsg")
         or caller.f_code in collector_callbacks
         or caller.f_globals.get("__name__") == "logging"
         or _answers_a_search(caller)

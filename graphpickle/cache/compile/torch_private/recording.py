@@ -17,6 +17,7 @@ from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from graphpickle.cache.compile.torch_private import optimizers
 from graphpickle.cache.compile.torch_private.hooking import Frame
 from graphpickle.cache.keys import questions
+from graphpickle.cache.keys.origins import is_toolchain
 from graphpickle.cache.keys.reads import Reads
 from graphpickle.cache.keys.torch_private import tracers, values
 from graphpickle.cache.keys.watching import Listener, Watcher
@@ -108,11 +109,16 @@ class Recording:
         """Dynamo calls some functions while it traces, and answers others from what it knows."""
         self.reads.strings.update(_names_behind(value))
         self.reads.holds_group |= values.is_mesh_or_group(value)
+        if questions.only_bounds_libraries(value) and self._is_in_a_library():
+            return
         if callable(value) and (routine := questions.routine_in(value)) is not None:
             if hasattr(routine, "__code__"):
                 self.watcher.folded.add(routine.__code__)
             if question := questions.without_arguments(routine):
                 self.watcher.asks(question)
+
+    def _is_in_a_library(self) -> bool:
+        return self.attempt is not None and is_toolchain(self.attempt.output.current_tx.f_globals.get("__name__"))
 
     def _continues(self, frame: FrameType, event: str, code: Any) -> None:
         if event == "return" and self.attempt and code is not None:
