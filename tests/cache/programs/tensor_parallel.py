@@ -1,6 +1,7 @@
 """A tensor-parallel training step on each rank that torchrun starts."""
 
 import copy
+import os
 import sys
 
 import torch
@@ -21,5 +22,6 @@ expected.square().sum().backward()
 for sharded, parameter in zip(model.parameters(), whole.parameters(), strict=True):
     torch.testing.assert_close(sharded.grad.full_tensor(), parameter.grad)
     assert list(sharded.grad.device_mesh.get_coordinate()) == [distributed.get_rank()]
-print("graphs traced:", torch._dynamo.utils.counters["stats"]["unique_graphs"], flush=True)
+traced = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+os.write(1, f"graphs traced: {traced}\n".encode())  # One write, since the ranks share a pipe.
 distributed.destroy_process_group()

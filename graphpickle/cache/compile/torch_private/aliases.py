@@ -22,7 +22,7 @@ class Aliases:
     def __init__(self, attempt: Attempt, paths: Paths, globals_before: set[str]) -> None:
         self.values = {
             name: value
-            for name, value in paths.names["G"].items()
+            for name, value in (attempt.scope | paths.names["G"]).items()
             if name not in globals_before or name in attempt.output.installed_globals or name.startswith(_BY_NAME)
         }
         self.probes: list[Probe] = []

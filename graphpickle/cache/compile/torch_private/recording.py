@@ -29,6 +29,8 @@ class Attempt:
 
     output: Any
     guards: list[Any] = dataclasses.field(default_factory=list)
+    scope: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The frame's globals at its end. Dynamo takes its own out again if it leaves the frame to Python."""
     reached_the_end: bool = False
     interpreted: set[CodeType] = dataclasses.field(default_factory=set)
     wrapped: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
@@ -69,6 +71,7 @@ class Recording:
         if event == "return":
             if self.attempt and translator.output is self.attempt.output and is_root:
                 self.attempt.guards = list(translator.output.guards)  # Dynamo is about to drop them.
+                self.attempt.scope = dict(translator.output.global_scope)
                 self.attempt.reached_the_end = translator.current_instruction.opname.startswith("RETURN_")
             return
         if is_root:
