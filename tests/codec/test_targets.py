@@ -175,7 +175,8 @@ def test_functional_collectives(tmp_path):
             assert gm(torch.ones(2))[0].tolist() == [2, 2]
         """
     for step, code in (("save", save), ("load", load)):
-        run_python(start + code, tmp_path, step, env={"GLOO_SOCKET_IFNAME": "lo"})
+        # gloo's threads may abort a process that exits while they run.
+        run_python(start + code + "dist.destroy_process_group()", tmp_path, step, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_a_triton_kernel_is_saved_by_name_and_not_by_position(tmp_path):

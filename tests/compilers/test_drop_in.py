@@ -276,13 +276,20 @@ def test_aot_compile(backend, tmp_path):
 )
 def test_inductors_out_of_process_modes(mode):
     code = """
-        import torch, graphpickle
+        import time, torch, graphpickle
         from torch._inductor.compile_fx import FxCompile
+        from torch._inductor.compile_fx_async import _AsyncFxCompile as Async
 
         graphpickle.replace_torch_pickler()
         torch._inductor.config.fallback_by_default = True
-        print(torch.compile(lambda x: x.relu() + x)(torch.ones(2)).tolist())
-        print(any(s.codegen_and_compile for c, s in FxCompile._compile_stats.items() if "InProcess" not in c.__name__))
+        compiled, deadline = torch.compile(lambda x: x.relu() + x), time.monotonic() + 120
+        compiled(torch.ones(2))
+        while Async._stat_bg_started and not Async._stat_compiled_runs and time.monotonic() < deadline:
+            time.sleep(0.2)  # It runs eagerly until the worker has finished.
+            compiled(torch.ones(2))
+        print(compiled(torch.ones(2)).tolist())
+        remote = [s.codegen_and_compile for c, s in FxCompile._compile_stats.items() if "InProcess" not in c.__name__]
+        print(any([*remote, Async._stat_compiled_runs]))
     """
     settings = {"TORCHINDUCTOR_FX_COMPILE_MODE": mode, "TORCHINDUCTOR_FORCE_DISABLE_CACHES": "1"}
     assert run_python(code, env=settings) == "[2.0, 2.0]\nTrue\n"

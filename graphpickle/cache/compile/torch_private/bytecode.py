@@ -26,7 +26,7 @@ from graphpickle.cache.keys.torch_private import values
 _numbers = itertools.count()
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Continuation:
     """The rest of the function after a graph break. It is generated again, from the live function."""
 
@@ -78,6 +78,8 @@ class Bytecode:
         live = {code_digest(inner): inner for inner in nested_codes(original)[1:]}
 
         def live_constant(constant: object) -> object:
+            if isinstance(constant, Continuation):
+                return constant.bind(original, scope, "")
             if isinstance(constant, Scope):
                 return vars(importlib.import_module(constant.module)) if constant.module else scope
             return live.get(code_digest(constant), constant) if isinstance(constant, CodeType) else constant
@@ -107,7 +109,7 @@ def portable_bytecode(code: CodeType, original: CodeType, attempt: Attempt, adde
     """`code` takes the place of `original`."""
     if attempt.output.shape_env.specializations:
         raise Uncacheable("it is compiled again for each specialization of a size")
-    constants = tuple(_portable(constant, attempt.output.global_scope) for constant in code.co_consts)
+    constants = tuple(_portable(constant, original, attempt) for constant in code.co_consts)
     used = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     used.update(name for rest in attempt.continuations for name in rest.co_names)
     graph_name, aliases, continuations = None, {}, {}
@@ -139,7 +141,10 @@ def _continuation(value: Any, original: CodeType, attempt: Attempt) -> Continuat
     return Continuation(offset, key, form)
 
 
-def _portable(constant: Any, scope: dict[str, Any]) -> object:
+def _portable(constant: Any, original: CodeType, attempt: Attempt) -> object:
+    scope = attempt.output.global_scope
+    if isinstance(constant, CodeType) and constant in attempt.continuations:  # Older versions load one with cells so.
+        return _continuation(constant, original, attempt)
     if type(constant) is dict and (constant is scope or registered_name(constant)):
         return Scope(None if constant is scope else constant["__name__"])
     if not _is_portable(constant):
