@@ -6,7 +6,6 @@ outside Python's objects is keyed if it can be asked again. Any other call that 
 
 import contextlib
 import cProfile
-import gc
 import importlib
 import io
 import logging
@@ -22,7 +21,9 @@ import numpy
 import torch
 
 from graphpickle.cache.keys import Uncacheable, questions
+from graphpickle.cache.keys.callers import is_incidental, is_library, stack
 from graphpickle.cache.keys.origins import is_toolchain, registered_name
+from graphpickle.cache.keys.purity import OPENS_UNSEEN, Purity, home_of, is_pure
 from graphpickle.cache.keys.reads import Reads
 from graphpickle.cache.keys.torch_private import ranks, state, tracers, values
 from graphpickle.cache.keys.torch_private.repeats import Repeats
@@ -31,18 +32,6 @@ from graphpickle.cache.keys.variants import keep_nobody_waiting
 Listener = Callable[[FrameType, str, Any], None]
 """Takes the arguments of a profiling hook."""
 
-_PURE_MODULES = frozenset(
-    "builtins sys math cmath itertools collections functools operator abc sre re struct json codecs weakref hashlib "
-    "heapq bisect contextvars warnings unicodedata binascii zlib string locale decimal statistics typing ast thread "
-    "array pickle types md5 sha1 sha2 sha256 sha512 sha3 blake2 datetime gc imp marshal opcode stat csv ctypes "
-    "weakrefset lzma bz2 zoneinfo".split()
-)
-_IMPURE_FUNCTIONS = frozenset(
-    "input __subclasses__ now today utcnow start_new_thread start_joinable_thread get_objects get_referrers isenabled "
-    "getcontext localeconv setlocale getrecursionlimit getswitchinterval get_int_max_str_digits".split()
-)
-_PURE_FUNCTIONS = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex", "sleep", "strerror", "text_encoding"})
-_OPENS_UNSEEN = frozenset({"fromfile", "from_file"})
 _WRITING = frozenset({"write", "writelines", "flush", "isatty", "fileno", "close", "__exit__", "__enter__"})
 _OTHER_THREADS = re.compile(
     r"threading:(start|join|wait|current_thread)|(queue|concurrent\.futures[\w.]*|multiprocessing\.pool):\w+"
@@ -50,7 +39,6 @@ _OTHER_THREADS = re.compile(
 _IMPORT, _IMPORT_BY_NAME = _find_and_load.__code__, importlib.import_module.__code__
 _ENVIRON = type(os.environ)
 _ENVIRON_CODES = (_ENVIRON.__getitem__.__code__, _ENVIRON.__iter__.__code__, _ENVIRON.__len__.__code__)
-_OWN_THEIR_FUNCTIONS = (type, ModuleType)
 _QUIET_LIBRARIES = ("logging", "warnings", "tqdm", "sympy")
 
 
@@ -63,13 +51,12 @@ class Watcher:
         self._special = {id(code): listener for code, listener in (listeners or {}).items()}
         self._listeners: dict[int, Listener] = {}
         self._ignored: set[int] = set()
-        self._seen: list[object] = []  # Keeps the ids in use.
+        self._seen: list[CodeType] = []  # Keeps the ids in use.
         self._tracers: set[int] = set()
         self._unnamed_files, self._files = 0, dict[int, object]()
         self._users_calls, self._has_stopped = 0, False
         self._repeats: Repeats | None = None
-        self._pure: set[tuple[object, str]] = set()
-        """C functions, each as its name and the class or module that it is bound to."""
+        self._purity = Purity()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -111,7 +98,7 @@ class Watcher:
         code = frame.f_code
         module = str(frame.f_globals.get("__name__"))
         self._seen.append(code)
-        if is_toolchain(module) and not _is_library(module):
+        if is_toolchain(module) and not is_library(module):
             self._tracers.add(id(code))
         if listener := self._listener_for(code, module):
             self._listeners[id(code)] = listener
@@ -135,7 +122,7 @@ class Watcher:
         if ranks.is_collective(module, code.co_name):
             return self._in_collective
         if questions.is_question(module, code.co_name):
-            return self._in_librarys_question if _is_library(module) else self._in_question
+            return self._in_librarys_question if is_library(module) else self._in_question
         if _OTHER_THREADS.fullmatch(f"{module}:{code.co_name}"):
             return self._in_threading
         if any(code is known for known in tracers.CALL_OPERATOR):
@@ -144,7 +131,7 @@ class Watcher:
             return self._in_recorded_operator
         if tracers.may_read_elements(module):
             return self._in_tensor_method
-        return self._in_library if _is_library(module) and not module.startswith(_QUIET_LIBRARIES) else None
+        return self._in_library if is_library(module) and not module.startswith(_QUIET_LIBRARIES) else None
 
     def _in_users_code(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
@@ -153,15 +140,15 @@ class Watcher:
                 self._ignored.add(id(frame.f_code))
                 return
             self._users_calls += 1
-            if is_new and not _is_incidental(frame):
+            if is_new and not is_incidental(frame):
                 self.reads.runs(frame.f_code, frame.f_globals)
             # Dynamo runs the user's code only to get a constant, and gives it real tensors.
             self.reads.reads_elements |= tracers.folds_constant(frame.f_back)
         elif event == "c_call" and self.reads.has_run(frame):
-            module = _home_of(argument)
+            module = home_of(argument)
             if module.startswith("torch") or isinstance(getattr(argument, "__self__", None), torch.Tensor):
                 self._calls_torch(argument)
-            elif not _is_pure(argument, module) and not _is_incidental(frame):
+            elif not is_pure(argument, module) and not is_incidental(frame):
                 self._calls_outside(argument, module)
 
     def _is_tracers_own(self, frame: FrameType) -> bool:
@@ -173,19 +160,10 @@ class Watcher:
         return not is_described and not self.reads.has_run(caller)
 
     def _in_library(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event != "c_call":
+        if event != "c_call" or self._purity(argument) or questions.only_bounds_libraries(argument):
             return
-        owner = argument.__self__
-        function = (id(owner) if issubclass(type(owner), _OWN_THEIR_FUNCTIONS) else type(owner), argument.__name__)
-        if function in self._pure:
-            return
-        module = _home_of(argument)
-        if not _is_pure(argument, module) and not questions.only_bounds_libraries(argument):
-            if self._is_for_model(frame):
-                self._calls_outside(argument, module)
-        elif owner is not None:
-            self._pure.add(function)
-            self._seen.append(owner if isinstance(function[0], int) else None)
+        if self._is_for_model(frame):
+            self._calls_outside(argument, home_of(argument))
 
     def _in_question(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and self._is_for_model(frame) and (question := questions.asked_in(frame)):
@@ -241,7 +219,7 @@ class Watcher:
     def _in_tensor_method(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "c_call" and tracers.reads_elements(argument):
             callers = (
-                caller for caller in _stack(frame) if not tracers.may_read_elements(caller.f_globals.get("__name__"))
+                caller for caller in stack(frame) if not tracers.may_read_elements(caller.f_globals.get("__name__"))
             )
             caller = next(callers, None)
             self.reads.reads_elements |= caller is None or self.reads.has_run(caller) or self._is_for_model(caller)
@@ -261,7 +239,7 @@ class Watcher:
     def _calls_torch(self, function: Any) -> None:
         if tracers.reads_elements(function):
             self.reads.reads_elements = True
-        elif function.__name__ in _OPENS_UNSEEN:
+        elif function.__name__ in OPENS_UNSEEN:
             self.reads.refuse(f"the traced code reads a file with {function.__name__}")
         elif question := questions.without_arguments(function):
             self.asks(question)
@@ -292,14 +270,14 @@ class Watcher:
     def _is_for_model(self, frame: FrameType) -> bool:
         """Whether a frame works for the traced code rather than for the tracer, and not within a keyed question."""
         if frame.f_back and id(frame.f_back.f_code) in self._tracers and frame.f_code not in self.folded:
-            return self.reads.has_run(frame) and not _is_incidental(frame)  # Torch asks itself all the time.
+            return self.reads.has_run(frame) and not is_incidental(frame)  # Torch asks itself all the time.
         outermost = frame
-        for caller in _stack(frame):
+        for caller in stack(frame):
             module = str(caller.f_globals.get("__name__"))
             if self.reads.has_run(caller):
-                return not _is_incidental(frame)
+                return not is_incidental(frame)
             if caller is not frame:
-                if not _is_library(module):
+                if not is_library(module):
                     break
                 if module.startswith(_QUIET_LIBRARIES) or self._is_keyed_question(caller):
                     return False
@@ -325,64 +303,6 @@ def profiling(hook: Listener | None) -> Iterator[None]:
             sys.setprofile(previous)
 
 
-def _is_library(module: str) -> bool:
-    """Whether a module of the toolchain works for whoever calls it, unlike the tracers."""
-    is_tracer = module.startswith(("torch", "functorch", "graphpickle")) and module != "torch.serialization"
-    return is_toolchain(module) and not is_tracer
-
-
-def _home_of(function: Any) -> str:
-    """The module of a C function, or of the class of a C method."""
-    owner = getattr(function, "__self__", None)
-    if function.__module__ or owner is None or isinstance(owner, ModuleType):
-        return str(function.__module__ or getattr(owner, "__name__", "builtins"))
-    kind = owner if isinstance(owner, type) else type(owner)
-    return str(next((base for base in kind.__mro__ if function.__name__ in vars(base)), object).__module__)
-
-
-def _is_pure(function: Any, module: str) -> bool:
-    """Whether a C function gives only what Python's objects and the versions of packages settle."""
-    name = function.__name__
-    if module.partition(".")[0] not in sys.stdlib_module_names:
-        return name not in _OPENS_UNSEEN and "safe_open" not in function.__qualname__
-    if "safe_open" in function.__qualname__ or (module == "_pickle" and name.startswith("load")):
-        return False
-    return name in _PURE_FUNCTIONS or (module.lstrip("_") in _PURE_MODULES and name not in _IMPURE_FUNCTIONS)
-
-
 def _numpy_state() -> str:
     _, key, position, *_ = numpy.random.get_state()
     return f"{key[0]} {position}"  # type: ignore[index]
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    """`frame` and its callers, up to the call into the cache."""
-    while frame and not str(frame.f_globals.get("__name__")).startswith("graphpickle."):
-        yield frame
-        frame = frame.f_back
-
-
-def _is_incidental(frame: FrameType) -> bool:
-    """Whether a frame runs for an import, a log message, the garbage collector or a search through every module."""
-    collector_callbacks = [_code_of(callback) for callback in gc.callbacks]
-    return any(
-        caller.f_code.co_name in ("_find_and_load", "_find_spec", "__del__", "_showwarnmsg")
-        or caller.f_code in collector_callbacks
-        or caller.f_globals.get("__name__") == "logging"
-        or _answers_a_search(caller)
-        for caller in _stack(frame)
-    )
-
-
-def _code_of(callback: Any) -> CodeType | None:
-    """Of a function, a method, a partial or a callable object."""
-    function = getattr(callback, "func", callback)
-    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-
-
-def _answers_a_search(frame: FrameType) -> bool:
-    """Pickle and inspect ask every imported module for attributes, which wakes those that load lazily."""
-    if frame.f_code.co_name not in ("__getattr__", "__getattribute__") or not frame.f_back:
-        return False
-    asked = frame.f_locals.get(frame.f_code.co_varnames[0])  # a module, or a name if the function is the module's
-    return issubclass(type(asked), ModuleType | str) and is_toolchain(frame.f_back.f_globals.get("__name__"))
