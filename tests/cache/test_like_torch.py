@@ -100,13 +100,21 @@ def test_effect_tokens_hit_and_still_raise(folder):
     def solve(a):
         return torch.linalg.cholesky(a) + torch.linalg.inv(a)
 
+    def raises(function):
+        try:
+            function((-torch.eye(3)).requires_grad_())
+        except torch.linalg.LinAlgError:
+            return True
+        return False
+
+    torch_raises = raises(torch.compile(solve, backend="aot_eager"))
+    assert torch_raises or torch.__version__ < "2.13"  # The compiler of 2.11 drops the check itself.
     a = (torch.eye(3) * 2).requires_grad_()
     for expected in [(0, 1), (1, 0)]:
         cache = GraphCache(folder)
         fast = cache.compile(solve, backend="aot_eager")
         torch.testing.assert_close(torch.autograd.grad(fast(a).sum(), a), torch.autograd.grad(solve(a).sum(), a))
-        with pytest.raises(torch.linalg.LinAlgError):
-            fast((-torch.eye(3)).requires_grad_())
+        assert raises(fast) == torch_raises
         assert counts(cache) == expected
 
 
