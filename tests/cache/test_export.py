@@ -3,6 +3,8 @@
 import gc
 import json
 import threading
+import time
+import weakref
 
 import pytest
 import torch
@@ -44,6 +46,32 @@ def test_callbacks_of_the_garbage_collector_are_no_part_of_the_key(cache):
     finally:
         gc.callbacks.remove(count_collections)
     assert COLLECTIONS and cache.stats().hits == 1, cache.explain_miss()
+
+
+class Session:
+    """Garbage with a finalizer, like a dropped S3 client. Each one leaves another for the next collection."""
+
+    def __init__(self, closed, done):
+        self.cycle = self
+        weakref.finalize(self, Session.close, closed, done).atexit = False
+
+    @staticmethod
+    def close(closed, done):
+        closed.append(time.time())
+        if not done.is_set():
+            Session(closed, done)
+
+
+def test_finalizers_that_happen_to_run_are_no_part_of_the_trace(cache, warnings_logged):
+    closed, done = [], threading.Event()
+    cache.export(Model().eval(), (X,))
+    Session(closed, done)
+    try:
+        for _ in range(2):
+            cache.export(Model(), (X,))
+    finally:
+        done.set()
+    assert closed and (cache.stats().hits, warnings_logged()) == (1, [])
 
 
 def test_a_hit_binds_the_live_models_own_tensors(folder, monkeypatch):

@@ -1,6 +1,7 @@
 """For whom a frame works, told from its callers."""
 
 import gc
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -27,10 +28,16 @@ def is_incidental(frame: FrameType) -> bool:
     return any(
         caller.f_code.co_name in ("_find_and_load", "_find_spec", "__del__", "_showwarnmsg")
         or caller.f_code in collector_callbacks
+        or _finalizes_garbage(caller)
         or caller.f_globals.get("__name__") == "logging"
         or _answers_a_search(caller)
         for caller in stack(frame)
     )
+
+
+def _finalizes_garbage(frame: FrameType) -> bool:
+    """A finalizer is given the dead reference when its object goes, and nothing when the program calls it."""
+    return frame.f_code is weakref.finalize.__call__.__code__ and frame.f_locals["_"] is not None
 
 
 def _code_of(callback: Any) -> CodeType | None:
