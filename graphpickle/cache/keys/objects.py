@@ -152,7 +152,7 @@ def native_state(value: Any) -> object:
     if isinstance(value, property):
         return value.fget, value.fset
     if isinstance(value, GeneratorType):  # A context manager that serves as a decorator keeps one.
-        return value.gi_code, value.gi_frame and (value.gi_frame.f_lasti, value.gi_frame.f_locals)
+        return value.gi_code, value.gi_frame and (value.gi_frame.f_lasti, dict(value.gi_frame.f_locals))
     if isinstance(value, threading.local):
         return vars(value)
     if isinstance(value, struct.Struct):
