@@ -197,8 +197,9 @@ def test_strict_export_follows_what_dynamo_reads(case, define, folder):
         "import re\ng = re.compile('a{$}').match\ndef f(x): return x * g('aaa').end()",
         "def f(x): return x * globals()['K' + str(1)]\nK1 = $",
         "def f(x): return x * len(os.getenv('CASE_K'))\nos.environ['CASE_K'] = 'k' * $",
+        "@contextlib.contextmanager\ndef c(k): yield\n@c(0)\ndef f(x): return x * $",
     ],
-    ids=["context variable", "method of a C object", "computed global", "getenv"],
+    ids=["context variable", "method of a C object", "computed global", "getenv", "decorating context manager"],
 )
 def test_export_follows_code_that_dynamo_cannot(source, define, folder):
     for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:

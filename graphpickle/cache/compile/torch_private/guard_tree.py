@@ -3,6 +3,7 @@
 A stored entry says only which checks there are. They are built on the live values, which the key has just found to fit.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, ModuleType
@@ -25,6 +26,8 @@ from graphpickle.cache.keys.torch_private import state, values
 _COMPARED_EXACTLY = (int, str, bytes, torch.dtype, torch.device)
 _UNREAD_FIELD = "_load_state_dict_post_hooks"
 _PLAIN = GuardManagerType.GUARD_MANAGER
+# In this one release, setting an attribute may leave the version of the object's dict as it was (CPython gh-125608).
+_VERSIONS_HOLD = sys.version_info[:3] != (3, 13, 0)
 
 
 def build_guards(code: CodeType, paths: Paths, probes: Iterable[Probe]) -> GuardManagerWrapper:
@@ -88,7 +91,7 @@ class _Tree:
         return wrapper
 
     def check_empty_hooks(self) -> None:
-        if sum(map(len, self._empty_hooks.values())) < LEAST_TABLES:
+        if sum(map(len, self._empty_hooks.values())) < LEAST_TABLES or not _VERSIONS_HOLD:
             for module, names in self._empty_hooks.items():
                 for name in names:
                     self._length(f"{module}.{name}")
@@ -110,7 +113,8 @@ class _Tree:
 
     def _new_manager(self, path: str) -> Any:
         step, value = self._paths.step(path), self._paths.value(path)
-        about = (path, value, _PLAIN)
+        # Shown a dict, Dynamo skips the immutable values in it for as long as its version stays.
+        about = (path, value if _VERSIONS_HOLD or not isinstance(value, dict) else [], _PLAIN)
         if step.kind == "root":
             holder = {"value": value}
             return self._wrapper.root.globals_dict_manager(holder, path, None, _PLAIN).dict_getitem_manager(
@@ -137,7 +141,7 @@ class _Tree:
                     return getattr(parent, f"{accessor}_manager")(step.argument, *about)
             return parent.getitem_manager(step.argument, *about)
         if issubclass(type(base), torch.nn.Module | ModuleType):
-            # Through the dict, whose version lets Dynamo skip the immutable values in it.
+            # Through the dict, for the sake of its version.
             if step.argument == "__dict__":
                 self._type(step.base)
                 self._typed.add(path)
