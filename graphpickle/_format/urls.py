@@ -32,7 +32,7 @@ def local_path(text: str) -> str:
     from urllib.request import url2pathname  # slow to import
 
     # As in fsspec, all that follows is the path: a "#" or a "?" does not end it, and it may be relative.
-    path = text.strip()[len("file://") :]
+    path = text.strip()[len("file://") :].replace("#", "%23").replace("?", "%3F")
     return url2pathname(re.sub(r"^localhost(?=/)", "", path, flags=re.IGNORECASE))
 
 

@@ -69,6 +69,16 @@ def test_a_change_in_the_program(case, way, define, folder, warnings_logged):
     assert answers[0].dtype != answers[2].dtype or not torch.equal(answers[0], answers[2])
 
 
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+@pytest.mark.parametrize("way", WAYS)
+def test_an_annotation_may_name_what_is_not_defined(way, define, folder):
+    source = "class C:\n k: Absent = $\ndef f(x: Absent): return x * C.k"
+    for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:
+        cache = GraphCache(folder)
+        assert torch.equal(run(way, cache, define(source, value, way), X), X * value)
+        assert counts(cache) == expected, cache.explain_miss()
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_comments_and_unrelated_code_change_nothing(way, define, folder):
     run(way, GraphCache(folder), define("def f(x): return x * 2", 0, way), X)
@@ -197,9 +207,10 @@ def test_strict_export_follows_what_dynamo_reads(case, define, folder):
         "import re\ng = re.compile('a{$}').match\ndef f(x): return x * g('aaa').end()",
         "def f(x): return x * globals()['K' + str(1)]\nK1 = $",
         "def f(x): return x * len(os.getenv('CASE_K'))\nos.environ['CASE_K'] = 'k' * $",
+        "class C:\n k: typing.Literal[$]\ndef f(x): return x * C.__annotations__['k'].__args__[0]",
         "@contextlib.contextmanager\ndef c(k): yield\n@c(0)\ndef f(x): return x * $",
     ],
-    ids=["context variable", "method of a C object", "computed global", "getenv", "decorating context manager"],
+    ids=["context variable", "method of a C object", "computed global", "getenv", "annotation", "decorating context"],
 )
 def test_export_follows_code_that_dynamo_cannot(source, define, folder):
     for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:

@@ -50,9 +50,8 @@ codecs.encodes(types.UnionType)(lambda encoder, union: encoder.intern(("union", 
 
 @codecs.decodes("union")
 def _decode_union(_: Decoder, *members: Any) -> Any:
-    if not all(
-        isinstance(member, type | types.GenericAlias) or type(member).__module__ == "typing" for member in members
-    ):
+    kinds = (type, types.GenericAlias, typing.ForwardRef)
+    if not all(isinstance(member, kinds) or type(member).__module__ == "typing" for member in members):
         raise InvalidPayloadError("a union has a member that is no type")
     with refusal_of("a union", TypeError):
         return functools.reduce(operator.or_, members)

@@ -277,7 +277,7 @@ class _Walk:
             # A decorator of torch's, such as no_grad, holds the user's function in its closure.
             return f"{module}.{code.co_name}:{code.co_firstlineno}({self._join(cells)})"
         parts = [code, module, function.__name__, function.__defaults__, function.__kwdefaults__, cells]
-        parts += [objects.attributes(function), objects.annotations(function.__annotations__)]
+        parts += [objects.attributes(function), objects.annotations(function)]
         if not module:  # No probe can find these globals.
             names = sorted({name for inner in nested_codes(code) for name in inner.co_names})
             parts += [(name, function.__globals__[name]) for name in names if name in function.__globals__]

@@ -6,10 +6,11 @@ import copyreg
 import functools
 import re
 import struct
+import sys
 import threading
 import weakref
 from _abc import _get_dump
-from types import BuiltinFunctionType, GeneratorType, MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy
@@ -27,7 +28,7 @@ _STATELESS = re.compile(r"\w*[lL]ock|\w+_descriptor|method-wrapper|_tuplegetter|
 # What Python and libraries work out from the rest of a class, often on first use, or that says where it stands.
 _DERIVED_MEMBER = re.compile(
     r"_abc_impl|_is_protocol|_value2member_map_|_hashable_values_|__pydantic_\w+"
-    r"|__(dict|weakref|module|firstlineno|static_attributes|slotnames|signature|annotate\w*|annotations\w*)__"
+    r"|__(dict|weakref|module|firstlineno|static_attributes|slotnames|signature|classdictcell|annotat(e|ions)\w*)__"
 )
 
 
@@ -69,12 +70,25 @@ def class_members(cls: type) -> dict[str, Any]:
         and name not in values.CLASS_COUNTERS
         and value is not vars(object).get(name, cls)  # Export leaves `object.__getattribute__` on a tensor subclass.
     }
-    return members | {"__annotations__": annotations(vars(cls).get("__annotations__"))}
+    return members | {"__annotations__": annotations(cls)}
 
 
-def annotations(table: object) -> str:
+def annotations(owner: type | FunctionType) -> str:
     """As text, since following them would describe much that no trace touches."""
-    return _ADDRESS.sub("", repr(table)) if isinstance(table, dict) and table else ""
+    table = annotation_table(owner)
+    return _ADDRESS.sub("", repr(table)) if table else ""
+
+
+def annotation_table(owner: type | FunctionType) -> dict[str, Any]:
+    if isinstance(owner, type) and "__annotations__" in vars(owner):
+        table = vars(owner)["__annotations__"]
+    elif sys.version_info >= (3, 14):  # They are evaluated on first use, and may name what is not defined.
+        import annotationlib
+
+        table = annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
+    else:
+        table = None if isinstance(owner, type) else owner.__annotations__
+    return table if isinstance(table, dict) else {}
 
 
 def class_settings(cls: type) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from torch._dynamo.variables.builder import SourcelessBuilder, VariableBuilder
 from graphpickle.cache.compile.torch_private import optimizers
 from graphpickle.cache.compile.torch_private.hooking import Frame
 from graphpickle.cache.keys import questions
+from graphpickle.cache.keys.objects import annotation_table
 from graphpickle.cache.keys.origins import is_toolchain
 from graphpickle.cache.keys.reads import Reads
 from graphpickle.cache.keys.torch_private import tracers, values
@@ -140,7 +141,7 @@ def _names_behind(value: Any) -> list[str]:
         return [value.name] if values.is_operator_namespace(value) and "name" in vars(value) else []
     if not issubclass(type(value), type) or not vars(value).get("_is_protocol"):
         return []
-    return [name for base in value.__mro__[:-1] for name in (*vars(base), *vars(base).get("__annotations__", ()))]
+    return [name for base in value.__mro__[:-1] for name in (*vars(base), *annotation_table(base))]
 
 
 def constant_in(tracker: Any) -> object:
