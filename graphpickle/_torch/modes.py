@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -14,6 +14,8 @@ from graphpickle._version import __version__
 from graphpickle.errors import TorchVersionError
 
 T = TypeVar("T")
+
+_C: Any = torch._C
 
 without_torch_function = torch._C.DisableTorchFunction
 
@@ -38,8 +40,8 @@ def neutral_modes() -> Iterator[None]:
 
 
 def run_undisturbed(work: Callable[[], T]) -> T:
-    """Run a save or a load in neutral modes, with the collector paused. Even Ctrl-C leaves grad mode as it was."""
-    had_gradients = torch.is_grad_enabled()
+    """Run a save or a load in neutral modes, with the collector paused. Even Ctrl-C leaves the modes as they were."""
+    had_gradients, overrides = torch.is_grad_enabled(), _C._get_torch_function_state()
     try:
         with neutral_modes():
             return without_collector(work)
@@ -51,7 +53,10 @@ def run_undisturbed(work: Callable[[], T]) -> T:
             remedy="Upgrade graphpickle, or use a version of torch that it supports.",
         ) from error
     finally:
-        torch.set_grad_enabled(had_gradients)
+        try:  # From Python 3.14, Ctrl-C can land between an __enter__ and its block.
+            _C._set_torch_function_state(overrides)
+        finally:
+            torch.set_grad_enabled(had_gradients)
 
 
 def _is_from_a_private_api(error: Exception) -> bool:

@@ -71,7 +71,7 @@ def test_attributes_of_partials():
     named = functools.update_wrapper(
         functools.partial(nn.functional.relu, inplace=False), nn.functional.relu, updated=()
     )
-    named.__annotations__ = {}
+    vars(named).update(__annotations__={}, __annotate__=None, __type_params__=())  # as various Pythons set them
     loaded, loaded_named = round_trip([scaled, named])
     assert (loaded.scale, loaded_named.__name__, loaded_named.__wrapped__) == (3, "relu", nn.functional.relu)
 

@@ -146,7 +146,7 @@ def test_ctrl_c_at_any_moment_changes_nothing():
     with torch.no_grad():
         for _ in range(3000):
             interrupt(lambda: gp.loads(payload), chance.random() / 1000)
-            assert gc.isenabled() and not torch.is_grad_enabled()
+            assert gc.isenabled() and not torch.is_grad_enabled() and torch._C._is_torch_function_enabled()
     paused = []
     gp.loads(gp.dumps(torch.ones(1)), progress=lambda *_: paused.append(not gc.isenabled()))
     assert paused == [True]

@@ -27,7 +27,10 @@ from graphpickle.errors import InvalidPayloadError, MissingNameError, Unsupporte
 
 codecs = Codecs()
 
-_WRAPPER_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__wrapped__")
+# What update_wrapper sets in any version of Python, since a payload may come from another.
+_WRAPPER_ATTRIBUTES = frozenset(
+    f"__{name}__" for name in ("module", "name", "qualname", "doc", "annotations", "annotate", "type_params", "wrapped")
+)
 _CACHED_FUNCTIONS_HOME = "graphpickle.cache.compile."
 FUNCTION_TYPES = (
     types.FunctionType,
