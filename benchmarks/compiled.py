@@ -27,7 +27,7 @@ MODELS = {
     "minilm": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"),
     "smollm": ("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }
-STARTS, CALLS = 3, 12
+STARTS, CALLS = 3, 30
 
 
 class Untyped(torch.nn.Module):
