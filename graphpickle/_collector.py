@@ -10,11 +10,10 @@ waits for such an import to end.
 import functools
 import gc
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
+from importlib._bootstrap import _module_locks  # type: ignore[attr-defined]
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -54,9 +53,10 @@ def _wait_for_imports() -> None:
 
 
 def _another_call_is_importing() -> bool:
+    """Told from the locks, since walking the frames of a running thread can crash Python."""
     others = {thread for thread, _ in list(_running)} - {threading.get_ident()}
-    stacks = [traceback.walk_stack(top) for thread, top in sys._current_frames().items() if thread in others]
-    return any(frame.f_code.co_filename == "<frozen importlib._bootstrap>" for stack in stacks for frame, _ in stack)
+    locks = [reference() for reference in _module_locks.copy().values()]
+    return any(lock is not None and lock.owner in others for lock in locks)
 
 
 def _forget_other_threads() -> None:
