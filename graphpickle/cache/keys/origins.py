@@ -14,6 +14,7 @@ _TOOLCHAIN = frozenset(
     {"torch", "functorch", "torchgen", "sympy", "mpmath", "numpy", "networkx", "optree", "triton", "jinja2"}
     | {"markupsafe", "typing_extensions", "filelock", "setuptools", "pkg_resources", "packaging", "tabulate", "tqdm"}
     | {"_distutils_hack", "_pytest", "pluggy", "coverage", "debugpy", "IPython", "ipykernel", "graphpickle", "msgpack"}
+    | {"exceptiongroup"}  # On Python 3.10 it takes over the formatting of Dynamo's own tracebacks.
 )
 _CALLABLES = frozenset({FunctionType, functools.partial, staticmethod, classmethod})
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
