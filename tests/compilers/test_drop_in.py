@@ -313,11 +313,15 @@ def test_torchs_caches_keep_the_picklers_apart_in_every_thread_and_under_any_tag
         with torch.compiler.config.patch(cache_key_tag="mine"):
             return in_a_thread, key()
 
-    before = keys()
-    with gp.replace_torch_pickler():
-        assert not set(keys()) & set(before)
-        assert keys()[0] == key()
-    assert keys() == before
+    def check():
+        before = keys()
+        with gp.replace_torch_pickler():
+            assert not set(keys()) & set(before)
+            assert keys()[0] == key()
+        assert keys() == before
+
+    with ThreadPoolExecutor(1) as pool:  # torchao's tests leave Inductor settings of their own in this thread
+        pool.submit(check).result()
 
 
 @pytest.mark.parametrize("value", [np.array(["cat", "dog"]), np.str_("cat"), np.datetime64("2020-01-01")])
