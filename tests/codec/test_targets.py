@@ -155,6 +155,7 @@ def test_a_joint_graph():
 def test_functional_collectives(tmp_path):
     start = """
         import sys, torch, torch.distributed as dist, graphpickle as gp
+        from tests.support.gloo import exit_rank
         dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/{sys.argv[2]}", rank=0, world_size=1)
         path = f"{sys.argv[1]}/graphs.gpk"
         """
@@ -175,8 +176,7 @@ def test_functional_collectives(tmp_path):
             assert gm(torch.ones(2))[0].tolist() == [2, 2]
         """
     for step, code in (("save", save), ("load", load)):
-        # gloo's threads may abort a process that exits while they run.
-        run_python(start + code + "dist.destroy_process_group()", tmp_path, step, env={"GLOO_SOCKET_IFNAME": "lo"})
+        run_python(start + code + "exit_rank()", tmp_path, step, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_a_triton_kernel_is_saved_by_name_and_not_by_position(tmp_path):

@@ -237,3 +237,4 @@ def test_two_gloo_ranks_exchange_a_training_graph(tmp_path):
         for rank in ranks:
             rank.kill()
     assert outputs == [[b"ran 3 graphs of the other rank"]] * 2
+    assert [rank.returncode for rank in ranks] == [0, 0]

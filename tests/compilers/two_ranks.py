@@ -10,6 +10,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 import graphpickle as gp
 from tests.compilers.ranks import line, parallel_mlp, plain_mlp
+from tests.support.gloo import exit_rank
 
 
 def main(rendezvous, rank):
@@ -39,8 +40,8 @@ def main(rendezvous, rank):
             torch.testing.assert_close(sharded.grad.full_tensor(), whole.grad)
             torch.testing.assert_close(sharded.full_tensor(), whole)
     assert "all_reduce" in received[1].code
-    dist.destroy_process_group()
     print(f"ran {len(received)} graphs of the other rank")
+    exit_rank()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import os
 import torch
 from torch import distributed
 
+from tests.support.gloo import exit_rank
+
 
 def meeting(graph, inputs):
     distributed.barrier()
@@ -16,4 +18,4 @@ distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=200))
 assert torch.compile(lambda x: x + 1, backend=meeting)(torch.ones(1)) == 2
 traced = torch._dynamo.utils.counters["stats"]["unique_graphs"]
 os.write(1, f"graphs traced: {traced}\n".encode())  # One write, since the ranks share a pipe.
-distributed.destroy_process_group()
+exit_rank()

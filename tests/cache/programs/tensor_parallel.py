@@ -9,6 +9,8 @@ from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from tests.support.gloo import exit_rank
+
 distributed.init_process_group("gloo")
 mesh = init_device_mesh("cpu", (distributed.get_world_size(),))
 torch.manual_seed(0)
@@ -24,4 +26,4 @@ for sharded, parameter in zip(model.parameters(), whole.parameters(), strict=Tru
     assert list(sharded.grad.device_mesh.get_coordinate()) == [distributed.get_rank()]
 traced = torch._dynamo.utils.counters["stats"]["unique_graphs"]
 os.write(1, f"graphs traced: {traced}\n".encode())  # One write, since the ranks share a pipe.
-distributed.destroy_process_group()
+exit_rank()
