@@ -164,3 +164,14 @@ def upload(url: str) -> Iterator[BinaryIO]:
         file.flush()
         with url_errors("write", url):
             files.put_file(file.name, path)
+            _drop_local_copies(files, path)
+
+
+def _drop_local_copies(files: Any, path: str) -> None:
+    """An upload goes past layers such as `simplecache::`, which would go on serving the file that it replaced."""
+    from fsspec.implementations.cached import CachingFileSystem
+
+    while isinstance(files, CachingFileSystem):
+        if copy := files._check_file(path):  # The public pop_from_cache does nothing in a simplecache.
+            os.remove(copy if isinstance(copy, str) else copy[1])
+        files = files.fs

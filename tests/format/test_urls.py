@@ -108,6 +108,15 @@ def test_a_failed_save_replaces_nothing(model, tmp_path):
     fsspec.filesystem("memory").rm("/saves", recursive=True)
 
 
+@pytest.mark.parametrize("layers", ["simplecache::", "filecache::", "simplecache::filecache::"])
+def test_a_save_through_a_caching_layer_replaces_its_copy(layers):
+    url = f"{layers}memory://layered/model.gpk"
+    for value in ("old", "new", "longer than both"):
+        graphpickle.dump(value, url)
+        assert graphpickle.load(url) == value
+    fsspec.filesystem("memory").rm("/layered", recursive=True)
+
+
 def test_s3(model, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     with S3(tmp_path) as server:
