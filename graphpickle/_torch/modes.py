@@ -39,12 +39,30 @@ def neutral_modes() -> Iterator[None]:
         yield
 
 
-def run_undisturbed(work: Callable[[], T]) -> T:
-    """Run a save or a load in neutral modes, with the collector paused. Even Ctrl-C leaves the modes as they were."""
+def keeping_switches(work: Callable[[], T]) -> T:
+    """Leave grad mode and `__torch_function__` as they were, whenever Ctrl-C comes.
+
+    A context manager could not: from Python 3.14, Ctrl-C can land between an __enter__ and its block.
+    """
     had_gradients, overrides = torch.is_grad_enabled(), _C._get_torch_function_state()
     try:
+        return work()
+    finally:
+        try:
+            _C._set_torch_function_state(overrides)
+        finally:
+            torch.set_grad_enabled(had_gradients)
+
+
+def run_undisturbed(work: Callable[[], T]) -> T:
+    """Run a save or a load in neutral modes, with the collector paused. Even Ctrl-C leaves the modes as they were."""
+
+    def run() -> T:
         with neutral_modes():
             return without_collector(work)
+
+    try:
+        return keeping_switches(run)
     except (AttributeError, ImportError, TypeError) as error:
         if not _is_from_a_private_api(error):
             raise
@@ -52,11 +70,6 @@ def run_undisturbed(work: Callable[[], T]) -> T:
             f"torch {torch.__version__} differs from what graphpickle {__version__} knows ({error!r:.300})",
             remedy="Upgrade graphpickle, or use a version of torch that it supports.",
         ) from error
-    finally:
-        try:  # From Python 3.14, Ctrl-C can land between an __enter__ and its block.
-            _C._set_torch_function_state(overrides)
-        finally:
-            torch.set_grad_enabled(had_gradients)
 
 
 def _is_from_a_private_api(error: Exception) -> bool:

@@ -150,3 +150,28 @@ def test_ctrl_c_at_any_moment_changes_nothing():
     paused = []
     gp.loads(gp.dumps(torch.ones(1)), progress=lambda *_: paused.append(not gc.isenabled()))
     assert paused == [True]
+
+
+@pytest.mark.parametrize("action", ["differences", "export", "compile"])
+def test_ctrl_c_between_an_enter_and_its_block_leaves_overrides_on(action, tmp_path, monkeypatch):
+    """Python 3.14 can deliver it there. This puts it there on any version."""
+    model, x, cache = torch.nn.Linear(2, 2), torch.ones(2), gp.GraphCache(tmp_path)
+    compiled, disable = cache.compile(model, backend="eager"), torch._C.DisableTorchFunction
+    actions = {
+        "differences": lambda: gp.differences(x, x.clone()),
+        "export": lambda: cache.export(model, (x,)),
+        "compile": lambda: compiled(x),
+    }
+
+    def interrupted():
+        if not sys._getframe(1).f_globals["__name__"].startswith("graphpickle."):
+            return disable()
+        disable().__enter__()
+        raise KeyboardInterrupt
+
+    with disable():  # Its exit spares later tests if this one fails.
+        torch._C._set_torch_function_state(torch._C._TorchFunctionState.ENABLED)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(torch._C, "DisableTorchFunction", interrupted)
+            actions[action]()
+        assert torch._C._is_torch_function_enabled()

@@ -8,10 +8,7 @@ def interrupt(work, seconds):
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     sys.unraisablehook = dropped.append
     try:
-        signal.setitimer(signal.ITIMER_REAL, 1e-6 + seconds)
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            work()
-        work()  # the signal may still be on its way
+        _repeat(work, seconds)
         assert KeyboardInterrupt in [event.exc_type for event in dropped], "Ctrl-C was swallowed"
     except KeyboardInterrupt:
         pass
@@ -19,3 +16,11 @@ def interrupt(work, seconds):
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
         sys.unraisablehook = hook
+
+
+def _repeat(work, seconds):
+    """A frame of its own, since on Python 3.13.0 a `try` can miss a signal that lands at the end of its loop."""
+    signal.setitimer(signal.ITIMER_REAL, 1e-6 + seconds)
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        work()
+    work()  # the signal may still be on its way

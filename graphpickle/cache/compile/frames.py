@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from graphpickle._collector import without_collector
+from graphpickle._torch.modes import keeping_switches
 from graphpickle.cache.compile import artifacts
 from graphpickle.cache.compile.artifacts import StoredFrame
 from graphpickle.cache.compile.frame_keys import FrameKey, recipe_of
@@ -81,7 +82,7 @@ class FrameCache(BackendStandIn):
 
     def convert(self, frame: Frame) -> Outcome:
         try:
-            outcome = self._convert(frame)
+            outcome = keeping_switches(lambda: self._convert(frame))
         except _Refusal as refusal:
             raise refusal.args[0] from None
         if outcome.guarded_code is not None:

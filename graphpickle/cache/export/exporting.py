@@ -11,6 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from graphpickle._collector import without_collector
+from graphpickle._torch.modes import keeping_switches
 from graphpickle.cache.export import stored_programs
 from graphpickle.cache.export.request import Request
 from graphpickle.cache.keys import Uncacheable
@@ -38,7 +39,8 @@ def cached_export(
         raise UsageError(f"a {type(model).__name__} cannot be exported", remedy="Wrap it in a torch.nn.Module.")
     if not isinstance(args, tuple):
         raise UsageError(f"args is a {type(args).__name__}", remedy="Pass a tuple of example inputs, such as (x,).")
-    return _Export(policy, Request(model, args, dict(kwargs or {}), options), trusted).obtain()
+    request = Request(model, args, dict(kwargs or {}), options)
+    return keeping_switches(_Export(policy, request, trusted).obtain)
 
 
 class _Export:

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.closures import describe_closure
 from graphpickle._torch.made_targets import describe_target
+from graphpickle._torch.modes import keeping_switches
 from graphpickle._torch.operators import OPERATOR_TYPES
 from graphpickle.compiled.program import CompiledProgram
 from graphpickle.errors import UsageError
@@ -58,6 +59,10 @@ def differences(a: object, b: object, *, meta: bool = True) -> list[str]:
     `a` and `b` are graphs, programs, modules, tensors or containers of those. With `meta=False`, `node.meta` and
     `gm.meta` are passed over. A difference that recurs in many nodes or items is shown ten times and then counted.
     """
+    return keeping_switches(lambda: _differences(a, b, meta))
+
+
+def _differences(a: object, b: object, meta: bool) -> list[str]:
     lines: list[str] = []
     counts: Counter[tuple[str, ...]] = Counter()
     summaries: dict[tuple[str, ...], int] = {}

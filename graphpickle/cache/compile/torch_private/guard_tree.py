@@ -15,6 +15,7 @@ from torch._C._dynamo.guards import GlobalStateGuard, install_no_tensor_aliasing
 from torch._dynamo.guards import GuardManagerType, GuardManagerWrapper
 
 from graphpickle._torch.hooks import HOOK_TABLES
+from graphpickle._torch.modes import keeping_switches
 from graphpickle.cache.compile import checks
 from graphpickle.cache.compile.paths import Paths
 from graphpickle.cache.compile.torch_private import tensors
@@ -201,7 +202,7 @@ class _Tree:
             self._check(path, lambda other: other is value or (type(other) is type(value) and other == value))
         else:
             text = Describer()(value)
-            self._check(path, lambda other: Describer()(other) == text)
+            self._check(path, lambda other: keeping_switches(lambda: Describer()(other)) == text)
 
     def _length_or_no_hooks(self, path: str) -> None:
         step = self._paths.step(path)
