@@ -169,9 +169,11 @@ def upload(url: str) -> Iterator[BinaryIO]:
 
 def _drop_local_copies(files: Any, path: str) -> None:
     """An upload goes past layers such as `simplecache::`, which would go on serving the file that it replaced."""
-    from fsspec.implementations.cached import CachingFileSystem
+    from fsspec.implementations.cached import CachingFileSystem, SimpleCacheFileSystem
 
     while isinstance(files, CachingFileSystem):
-        if copy := files._check_file(path):  # The public pop_from_cache does nothing in a simplecache.
-            os.remove(copy if isinstance(copy, str) else copy[1])
+        if isinstance(files, SimpleCacheFileSystem):  # It keeps no record for pop_from_cache to go by.
+            files.open(path, "wb").discard()  # A write begins in the local copy, and this one is never sent.
+        else:
+            files.pop_from_cache(path)
         files = files.fs

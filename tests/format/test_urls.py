@@ -113,7 +113,7 @@ def test_a_save_through_a_caching_layer_replaces_its_copy(layers):
     url = f"{layers}memory://layered/model.gpk"
     for value in ("old", "new", "longer than both"):
         graphpickle.dump(value, url)
-        assert graphpickle.load(url) == value
+        assert graphpickle.load(url) == graphpickle.load("memory://layered/model.gpk") == value
     fsspec.filesystem("memory").rm("/layered", recursive=True)
 
 
