@@ -51,7 +51,8 @@ def keeping_switches(work: Callable[[], T]) -> T:
         try:
             _C._set_torch_function_state(overrides)
         finally:
-            torch.set_grad_enabled(had_gradients)
+            if torch.is_grad_enabled() != had_gradients:  # The caller's modes see this call, and a tracer records it.
+                torch.set_grad_enabled(had_gradients)
 
 
 def run_undisturbed(work: Callable[[], T]) -> T:

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import graphpickle as gp
@@ -175,3 +176,13 @@ def test_ctrl_c_between_an_enter_and_its_block_leaves_overrides_on(action, tmp_p
             patch.setattr(torch._C, "DisableTorchFunction", interrupted)
             actions[action]()
         assert torch._C._is_torch_function_enabled()
+
+
+@pytest.mark.parametrize("work", [lambda: gp.differences(1, 1), lambda: gp.loads(gp.dumps(1))])
+def test_a_call_in_the_middle_of_a_trace_adds_no_node(work):
+    def traced(x):
+        work()
+        return x
+
+    graph = make_fx(traced, pre_dispatch=True)(torch.ones(1)).graph
+    assert [node.op for node in graph.nodes] == ["placeholder", "output"]
