@@ -81,7 +81,7 @@ def test_private_torch_apis_stay_in_modules_named_for_them(source):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls")
     }
     read = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and is_private(node.attr)}
-    of_the_standard_library = {"_replace", "_make", "_fields", "_asdict", "_lru_cache_wrapper", "_current_frames"}
+    of_the_standard_library = {"_replace", "_make", "_fields", "_asdict", "_lru_cache_wrapper"}
     assert read - own - of_the_standard_library == set()
 
 
