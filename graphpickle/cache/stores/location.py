@@ -46,6 +46,10 @@ def _folder_or_url(location: object) -> Path | str:
             from urllib.request import url2pathname  # slow to import
 
             return clean_path(url2pathname(urlsplit(location).path))
-        if re.match(r"[A-Za-z][\w+.-]*://", location):
+        if url := re.match(r"((?:[A-Za-z][\w+.-]*::)*)[A-Za-z][\w+.-]*://", location):
+            if url[1]:
+                problem = f"the cache's location is a chain of fsspec layers, {url[0]!r}"
+                remedy = f"Leave out {url[1]!r}: the cache keeps its own local copies, in the folder local=."
+                raise UsageError(problem, remedy=remedy)
             return location
     return clean_path(location)

@@ -187,6 +187,16 @@ def test_locations(tmp_path, monkeypatch):
     assert GraphCache().location == str(tmp_path / "other")
 
 
+@pytest.mark.parametrize("layers", ["simplecache::", "FileCache::simplecache::"])
+@pytest.mark.parametrize("url", ["memory://user:hidden@graphs", "file:///graphs"])
+def test_a_chain_of_fsspec_layers_is_not_taken_for_a_folder(layers, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=f"Leave out '{layers}'") as caught:
+        GraphCache(layers + url)
+    assert "hidden" not in str(caught.value)
+    assert not list(tmp_path.glob("*::*"))
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
