@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 import torch
 
 from graphpickle._codec import origins
-from graphpickle._codec.builtin import CODECS
+from graphpickle._codec.builtin import is_reserved
 from graphpickle._codec.decoder import Decoder, Request
 from graphpickle._codec.encoder import Reducer
 from graphpickle._codec.kernels_first import load_kernels_first
@@ -135,7 +135,7 @@ def register_type(cls: type[T], save: Callable[[T], object], restore: Callable[[
     for name, function in (("save", save), ("restore", restore)):
         if not callable(function):
             raise UsageError(f"{name}={function!r:.100} cannot be called", remedy="Pass a function of one argument.")
-    if cls in (str, type(None), torch.nn.Parameter) or cls in CODECS.exact or cls in CODECS.inherited:
+    if is_reserved(cls):
         raise UsageError(f"graphpickle already saves a {cls.__qualname__}", remedy="Register only your other classes.")
     REGISTRATIONS[registered_name(cls)] = Registration(cls, save, restore)
 

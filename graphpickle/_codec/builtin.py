@@ -1,5 +1,7 @@
 """The encoders and decoders of every kind of value. A new module of the codec is listed here."""
 
+from torch import nn
+
 from graphpickle._codec import native
 from graphpickle._codec.graphs import compiled, hooks, metadata, modules, nodes, programs
 from graphpickle._codec.registry import Codecs
@@ -38,3 +40,14 @@ CODECS = Codecs(
     references.codecs,
     symbols.codecs,
 )
+
+# This never grows: a class that gains an encoder must stay open to the programs, and payloads, that registered it.
+_CORE_PACKAGES = frozenset(
+    ("builtins", "collections", "functools", "types", "typing", "weakref", "graphpickle", "numpy", "sympy", "torch")
+)
+
+
+def is_reserved(cls: type) -> bool:
+    """Whether register_type may not take the place of the class's own encoder."""
+    has_encoder = cls in (str, type(None), nn.Parameter) or cls in CODECS.exact or cls in CODECS.inherited
+    return has_encoder and cls.__module__.partition(".")[0] in _CORE_PACKAGES

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import graphpickle as gp
+from graphpickle._codec.builtin import CODECS
 from tests.support.payloads import with_text_replaced
 from tests.support.processes import run_python
 from tests.support.round_trips import holding, round_trip
@@ -65,6 +66,19 @@ def test_registering_in_the_loading_process_is_the_trust():
         gp.loads(payload, trusted=[fractions.Fraction])
     load = "print(graphpickle.loads(bytes.fromhex(sys.argv[1])))"
     assert run_python(f"{start}; {register}; {load}", payload.hex()) == "1/3\n"
+
+
+def test_a_registered_type_outlives_an_encoder_that_a_later_release_adds(monkeypatch):
+    class Later(Handle):
+        pass
+
+    registration = Later, lambda handle: handle.number, Later
+    gp.register_type(*registration)
+    payload = gp.dumps(Later(3))
+    monkeypatch.setitem(CODECS.exact, Later, lambda encoder, value: "the new encoder's")
+    gp.register_type(*registration)
+    assert gp.loads(payload).number == 3
+    assert gp.dumps(Later(3)) == payload
 
 
 def test_a_subclass_of_a_registered_type_is_not_saved_as_its_base():
