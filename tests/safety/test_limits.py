@@ -127,6 +127,24 @@ def test_a_symbolic_size_is_an_integer(atom):
         gp.loads(with_tables_changed(gp.dumps(torch.ones(0)), change))
 
 
+@pytest.mark.parametrize(
+    ("expressions", "problem"),
+    [
+        ([("integer", "3"), ("FloorDiv", 0, 0)], "a symbolic size is not an integer"),
+        ([("Not",)], "has no operands"),
+        ([("atom", "true"), ("integer", "3"), ("Mul", 0, 1)], "a symbolic expression is malformed"),
+    ],
+)
+def test_a_symbolic_size_that_cannot_be_worked_out(expressions, problem):
+    def change(tables):
+        tables.expressions += expressions
+        tables.symbolic_numbers.append(SymbolicNumber("int", len(expressions) - 1, None))
+        storage(source="fake", nbytes=-1)(tables)
+
+    with pytest.raises(gp.InvalidPayloadError, match=problem):
+        gp.loads(with_tables_changed(gp.dumps(torch.ones(0)), change))
+
+
 def test_sparse_indices_are_checked():
     with torch.sparse.check_sparse_tensor_invariants(False):
         coo = torch.sparse_coo_tensor([[0, 7]], [1.0, 2.0], (8,))

@@ -30,7 +30,8 @@ _FUNCTIONS: dict[str, Any] = {
 _FUNCTION_NAMES = {function: name for name, function in _FUNCTIONS.items()}
 # These put their operands in a canonical order when evaluated. The others would only simplify, and slowly.
 _EVALUATED = frozenset(("Add", "Mul", "Pow", "ExprCondPair", "Identity"))
-_SYMPY_REFUSALS = (TypeError, ValueError, ArithmeticError, AssertionError, NotImplementedError)
+# An AttributeError is how sympy refuses a truth value where a number belongs.
+_SYMPY_REFUSALS = (TypeError, ValueError, ArithmeticError, AssertionError, NotImplementedError, AttributeError)
 
 
 class ExpressionTable:

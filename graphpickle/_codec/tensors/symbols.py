@@ -145,5 +145,11 @@ def _decode_value_range(_: Decoder, lower: Any, upper: Any) -> Any:
 
 
 def _is_whole_number(constant: Any) -> bool:
-    """torch's int_oo claims to be a finite integer."""
-    return bool(constant.is_integer) and all(atom.is_Rational or atom.is_Float for atom in constant.atoms())
+    """torch's int_oo claims to be a finite integer, and so does an unevaluated `3 // 3`, which int() refuses."""
+    if not (constant.is_integer and all(atom.is_Rational or atom.is_Float for atom in constant.atoms())):
+        return False
+    try:
+        int(constant)
+    except (TypeError, ValueError, ArithmeticError):
+        return False
+    return True

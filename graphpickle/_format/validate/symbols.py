@@ -96,9 +96,11 @@ def _cost(entry: Row, costs: list[ExpressionSize], tables: Tables, limits: Limit
         if not _is_leaf(entry):
             raise InvalidPayloadError(f"{tag!r} is no kind of symbolic expression, or is malformed")
         return ExpressionSize(1, 1, 1, 1, tag == "symbol")
+    if not fields:
+        raise InvalidPayloadError(f"the symbolic function {tag} has no operands")
     _require_expressions(tuple(fields), len(costs))
     parts = [costs[field] for field in fields]
-    terms, degree = 1, max((part.degree for part in parts), default=1)
+    terms, degree = 1, max(part.degree for part in parts)
     if tag == "Add":
         terms = sum(part.terms for part in parts)
     elif tag == "Mul":
@@ -114,7 +116,7 @@ def _cost(entry: Row, costs: list[ExpressionSize], tables: Tables, limits: Limit
         degree *= max(exponent, 1)
         terms = math.comb(parts[0].terms + exponent - 1, exponent) if tag == "Pow" else 1
     size = 1 + sum(part.size for part in parts)
-    depth = 1 + max((part.depth for part in parts), default=0)
+    depth = 1 + max(part.depth for part in parts)
     limits.enforce("max_exponent", degree)
     limits.enforce("max_expression_size", max(size, min(terms, _MAX_NUMBER)))
     limits.enforce("max_depth", depth)
