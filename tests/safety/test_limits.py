@@ -133,6 +133,7 @@ def test_a_symbolic_size_is_an_integer(atom):
         ([("integer", "3"), ("FloorDiv", 0, 0)], "a symbolic size is not an integer"),
         ([("Not",)], "has no operands"),
         ([("atom", "true"), ("integer", "3"), ("Mul", 0, 1)], "a symbolic expression is malformed"),
+        ([("symbol", "s0", ()), ("atom", "false"), ("Add", 0, 1)], "an operand of Add is no number"),
     ],
 )
 def test_a_symbolic_size_that_cannot_be_worked_out(expressions, problem):

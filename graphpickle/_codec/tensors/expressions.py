@@ -12,7 +12,7 @@ from graphpickle._format.guards import is_guard
 from graphpickle._format.schema import Row
 from graphpickle._format.tables import Tables
 from graphpickle._format.validate.symbols import ASSUMPTIONS, SYMBOL_NAME, SYMPY_FUNCTIONS, TORCH_FUNCTIONS
-from graphpickle.errors import MissingNameError, UnsupportedValueError
+from graphpickle.errors import InvalidPayloadError, MissingNameError, UnsupportedValueError
 
 _ATOMS = {
     "true": sympy.true,
@@ -28,10 +28,10 @@ _FUNCTIONS: dict[str, Any] = {
     **{name: shapes.torch_function(name) for name in TORCH_FUNCTIONS},
 }
 _FUNCTION_NAMES = {function: name for name, function in _FUNCTIONS.items()}
+_ARITHMETIC = ("Add", "Mul", "Pow")  # sympy lets these take a truth value, and fails when the result is used
 # These put their operands in a canonical order when evaluated. The others would only simplify, and slowly.
-_EVALUATED = frozenset(("Add", "Mul", "Pow", "ExprCondPair", "Identity"))
-# An AttributeError is how sympy refuses a truth value where a number belongs.
-_SYMPY_REFUSALS = (TypeError, ValueError, ArithmeticError, AssertionError, NotImplementedError, AttributeError)
+_EVALUATED = frozenset((*_ARITHMETIC, "ExprCondPair", "Identity"))
+_SYMPY_REFUSALS = (TypeError, ValueError, ArithmeticError, AssertionError, NotImplementedError)
 
 
 class ExpressionTable:
@@ -206,5 +206,7 @@ def _build(entry: Row, built: list[Any]) -> Any:
             f"this torch lacks the symbolic function {tag}", remedy="Load with the torch that saved it."
         )
     operands = [built[field] for field in fields]
+    if tag in _ARITHMETIC and not all(isinstance(operand, sympy.Expr) for operand in operands):
+        raise InvalidPayloadError(f"a symbolic expression is malformed (an operand of {tag} is no number)")
     with refusal_of("a symbolic expression", *_SYMPY_REFUSALS):
         return _FUNCTIONS[tag](*operands) if tag in _EVALUATED else _FUNCTIONS[tag](*operands, evaluate=False)
