@@ -29,16 +29,16 @@ from graphpickle.errors import (
     UntrustedError,
     UsageError,
 )
-from graphpickle.options import Limits, Options
+from graphpickle.options import Limits, Options, Renamed
 
 if TYPE_CHECKING:
     from graphpickle._devices.presence import register_fake_npu
     from graphpickle._devices.rules.table import device_rule
     from graphpickle.cache.entry import Entry
     from graphpickle.cache.graph_cache import GraphCache
-    from graphpickle.cache.tally import Stats
-    from graphpickle.compiled.compiling import compile as compile
+    from graphpickle.cache.policy import Stats
     from graphpickle.compiled.program import CompiledProgram
+    from graphpickle.compiling.building import compile as compile
     from graphpickle.drop_in import Replacement, replace_torch_pickler
     from graphpickle.pickler import GraphPickler, debug_dumps, dump, dumps, load, loads, register_type, untrusted_names
     from graphpickle.tools.compare.comparison import differences, node_kinds
@@ -54,10 +54,10 @@ _HOMES = {
     "_devices.rules.table": ("device_rule",),
     "pickler": ("GraphPickler", "debug_dumps", "dump", "dumps", "load", "loads", "register_type", "untrusted_names"),
     "drop_in": ("Replacement", "replace_torch_pickler"),
-    "compiled.compiling": ("compile",),
+    "compiling.building": ("compile",),
     "compiled.program": ("CompiledProgram",),
     "cache.entry": ("Entry",),
-    "cache.tally": ("Stats",),
+    "cache.policy": ("Stats",),
     "cache.graph_cache": ("GraphCache",),
     "tools.compare": ("differences", "node_kinds"),
     "tools.fingerprint": ("fingerprint",),
@@ -95,6 +95,7 @@ __all__ = [
     "Options",
     "PayloadError",
     "ProcessGroupError",
+    "Renamed",
     "Replacement",
     "StateDictError",
     "Stats",

@@ -5,7 +5,7 @@ argument of a call is a Phrase, which keeps that mention apart, so that the comm
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 _MOST_KEYS = 50
 
@@ -237,8 +237,13 @@ class CacheError(GraphPickleError):
 class CacheMissError(CacheError):
     """The cache holds no entry that fits, and was told not to build one. `reasons` says why each did not fit."""
 
+    reword_remedy: ClassVar[Callable[[str], str] | None] = None
+    """Set by `graphpickle run --strict`, whose users pass flags and not Python arguments."""
+
     def __init__(self, *args: object, reasons: Iterable[str] = (), remedy: str = "") -> None:
         self.reasons = list(reasons)
+        if remedy and CacheMissError.reword_remedy:
+            remedy = CacheMissError.reword_remedy(remedy)
         super().__init__(*args, remedy=remedy, details=self.reasons)
 
 

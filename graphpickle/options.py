@@ -1,6 +1,7 @@
 """The settings of a save, and the limits of a load."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 
 from graphpickle.errors import Argument, LimitError, Phrase, UsageError
@@ -13,7 +14,19 @@ TENSOR_MODES = ("real", "fake", "external")
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """How to save. The first three fields mean what they mean in torch's own GraphPickler."""
+    """How to save. The first three fields mean what they mean in torch's own GraphPickler.
+
+    Args:
+        ops_filter: Called with each operator's name, such as "torch.ops.aten.add.Tensor". False refuses the save.
+        node_metadata_key_filter: Called with each key of `node.meta`. False leaves it out.
+        ignore_raw_node: Save None in place of a Node whose graph is not saved, instead of refusing it.
+        tensors: "real" keeps tensor data, "fake" keeps none, and "external" leaves out what `state_dict()` holds.
+        compress_weights: False stores the weights raw and aligned, so that `load(mmap=True)` can map them.
+        compression_level: The zstd level of the graph and its metadata, from -100 to 22.
+
+    Raises:
+        UsageError: A value is not one of these.
+    """
 
     ops_filter: Callable[[str], bool] | None = None
     node_metadata_key_filter: Callable[[str], bool] | None = None
@@ -45,8 +58,44 @@ class Options:
 
 
 @dataclasses.dataclass(frozen=True)
+class Renamed:
+    """A value for `state_dict=` whose keys differ from the payload's, as when a model was exported inside a wrapper.
+
+    Args:
+        weights: A mapping, or the path or URL of a safetensors file, an index of shards or a model's folder.
+        rename: A prefix to put before each of its keys, such as "model.", or a function from its key to the payload's.
+
+    Raises:
+        UsageError: An argument is of the wrong kind.
+    """
+
+    weights: Mapping[str, object] | str | os.PathLike[str]
+    rename: str | Callable[[str], str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.weights, Mapping | str | os.PathLike):
+            raise UsageError(f"Renamed got a {type(self.weights).__name__}", remedy="Pass a mapping or a path first.")
+        if not (isinstance(self.rename, str) or callable(self.rename)):
+            raise UsageError(f"rename={self.rename!r:.100} is not understood", remedy="Pass a prefix or a function.")
+
+
+@dataclasses.dataclass(frozen=True)
 class Limits:
-    """The most that a payload may ask of a load."""
+    """The most that a payload may ask of a load. Past a limit, the load raises LimitError.
+
+    Args:
+        max_decompressed_bytes: Of the graph and its metadata; and, apart from those, of all compiled code.
+        max_compression_ratio: Bounds the time and memory of a load, for each byte of the payload.
+        max_nodes: In all graphs.
+        max_values: Values stored, and values to copy or hash, counting a shared one each time.
+        max_depth: Nesting of values, and of symbolic expressions.
+        max_expression_size: Terms of one symbolic expression, multiplied out.
+        max_exponent: Exponents and degrees in symbolic expressions.
+        max_tensor_bytes: Of all real storages.
+
+    Raises:
+        UsageError: A value is not a whole number of zero or more.
+    """
 
     max_decompressed_bytes: int = 1 << 30
     max_compression_ratio: int = 500

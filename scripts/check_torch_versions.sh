@@ -36,7 +36,7 @@ for python in "${pythons[@]}"; do
         # The other tests, and writing the payloads, need model libraries that would raise those versions.
         "$python" -m pytest --quiet tests/cache/stores tests/format tests/cli "$@" || status=1
     else
-        PYTHON="$python" scripts/run_tests.sh --quiet "$@" || status=1
+        PYTHON="$python" scripts/run_tests.sh --quiet --full "$@" || status=1
         "$python" -m tests.support.exchange write "$payloads" || status=1
     fi
 done

@@ -6,6 +6,7 @@ Run it under each supported torch, then review the diff: every added name can be
 import collections
 import dataclasses
 import importlib
+import inspect
 import math
 import operator
 import textwrap
@@ -192,6 +193,10 @@ def records() -> Iterator[object]:
         yield from (value for _, value in defined_in(module) if dataclasses.is_dataclass(value))
     yield types.SimpleNamespace
     yield from every_object("torch.export.unflatten", "_IVals")
+    yield from every_object("torch.export._draft_export", "DraftExportReport FailureReport")
+    yield from every_object("logging", "LogRecord")  # a draft's report holds these, and the dynamic_shapes below
+    yield from every_object("torch.export.dynamic_shapes", "Dim _DerivedDim _StaticDim _DimHint")
+    yield from every_object("torch._library.fake_profile", "OpProfile TensorMetadata")
     yield from every_object("torch.export", "ModuleCallEntry ModuleCallSignature")
     yield from every_object("torch.utils._pytree", "SequenceKey MappingKey GetAttrKey ConstantNode")
     yield from every_object(
@@ -227,6 +232,10 @@ def other_types() -> Iterator[object]:
         "typing",
         "Any Callable Dict FrozenSet Iterable List Literal Mapping Optional Sequence Set Tuple Type Union Annotated",
     )
+    yield from every_object("typing", "DefaultDict Deque OrderedDict")
+    yield inspect.Parameter.empty  # torch-geometric's layers keep the signatures of their methods
+    yield from every_object("torch.export._draft_export", "FailureType")
+    yield from every_object("torch.export.dynamic_shapes", "_DimHintType")
     yield from every_object("collections.abc", "Callable Iterable Mapping Sequence")
     yield from every_object("torch", "Tensor SymInt SymFloat SymBool layout memory_format Generator Tag nn.Parameter")
     yield from (torch.nn.Parameter, torch.nn.utils.rnn.PackedSequence)

@@ -1,10 +1,12 @@
-"""Device and sweep switches of the test suite, and what keeps its tests apart."""
+"""The switches of the test suite, and what keeps its tests apart."""
 
+import gc
 import logging
 import re
 
 import pytest
 import torch
+import torch._inductor.config
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support")
@@ -30,6 +32,17 @@ def without_hooks_of_failed_exports():
         del hooks[key]
 
 
+@pytest.fixture
+def quantization():
+    """torchao's module. Quantizing changes the settings of the whole process."""
+    module = pytest.importorskip("torchao.quantization")
+    settings, precision = torch._inductor.config.get_config_copy(), torch.get_float32_matmul_precision()
+    yield module
+    now = torch._inductor.config.get_config_copy()
+    torch._inductor.config.load_config({name: value for name, value in settings.items() if now[name] != value})
+    torch.set_float32_matmul_precision(precision)
+
+
 def device_name(text):
     return text.strip().lower()
 
@@ -43,7 +56,8 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda", "npu", "extras"],
         help="fail if this device, or with `extras` an optional package or server, is absent",
     )
-    parser.addoption("--sweep", action="store_true", help="also run the long sweeps")
+    parser.addoption("--full", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--sweep", action="store_true", help="also run the long sweeps, and the tests marked slow")
 
 
 def pytest_configure(config):
@@ -69,7 +83,21 @@ def pytest_make_collect_report(collector):
     return fail_for_missing_extra((yield), collector.config)
 
 
+def pytest_collection_finish():
+    """Collecting has imported millions of objects, which each full pass of the garbage collector would visit."""
+    gc.freeze()
+
+
+def runs_slow_tests(config):
+    """Whoever names tests, by path or by marker, gets all of them."""
+    is_chosen = config.args_source == pytest.Config.ArgsSource.ARGS or config.getoption("markexpr")
+    return is_chosen or config.getoption("--full") or config.getoption("--sweep")
+
+
 def pytest_collection_modifyitems(config, items):
+    if not runs_slow_tests(config):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     absent = [kind for kind in ("cuda", "npu") if not has_device(kind)]
     for item in items:
         for kind in absent:

@@ -10,6 +10,7 @@ PAGES = {path.name: path for path in (REPOSITORY / "README.md", *sorted((REPOSIT
 EXAMPLES = {name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for name, page in PAGES.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLES[name]])
 def test_examples(name, tmp_path):
     if "import tvm" in "".join(EXAMPLES[name]):

@@ -15,15 +15,18 @@ LAYERS = [
     "_version",
     "_collector",
     "errors",
+    "switches",
     "options",
     "_format",
     "_torch",
     "_targets",
     "_rewrites",
+    "_compiler",
     "compiled",
     "_codec",
     "_devices",
     "pickler",
+    "compiling",
     "drop_in",
     "tools",
     "cache",
@@ -64,7 +67,7 @@ def test_a_module_imports_only_from_layers_above_it(source):
 
 
 OUTSIDE_PRIVATE_MODULES = [
-    source for source in SOURCES if layer_of(source) != "_torch" and "torch_private" not in source
+    source for source in SOURCES if layer_of(source) not in ("_torch", "_compiler") and "torch_private" not in source
 ]
 
 
@@ -81,7 +84,7 @@ def test_private_torch_apis_stay_in_modules_named_for_them(source):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls")
     }
     read = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute) and is_private(node.attr)}
-    of_the_standard_library = {"_replace", "_make", "_fields", "_asdict", "_lru_cache_wrapper"}
+    of_the_standard_library = {"_replace", "_make", "_fields", "_asdict", "_lru_cache_wrapper", "_getframe"}
     assert read - own - of_the_standard_library == set()
 
 
@@ -107,7 +110,5 @@ def test_the_command_does_not_reach_under_the_library(source):
     imported = imports_of(ast.parse(SOURCES[source].read_text()))
     private = [name for name in imported if name.startswith("graphpickle._")]
     assert [
-        name
-        for name in private
-        if not name.startswith(("graphpickle._version.", "graphpickle._format.files.", "graphpickle._format.urls."))
+        name for name in private if not re.match(r"graphpickle\.(_version|_format\.(files|redaction|urls))\.", name)
     ] == []

@@ -3,7 +3,7 @@
 from torch import nn
 
 from graphpickle._codec import native
-from graphpickle._codec.graphs import compiled, hooks, metadata, modules, nodes, programs
+from graphpickle._codec.graphs import compiled, hooks, metadata, modules, nodes, programs, ranks
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.tensors import externals, fake_world, kinds, symbols
 from graphpickle._codec.values import (
@@ -37,6 +37,7 @@ CODECS = Codecs(
     objects.codecs,
     opaque.codecs,
     programs.codecs,
+    ranks.codecs,
     references.codecs,
     symbols.codecs,
 )

@@ -5,6 +5,7 @@ into InvalidPayloadError: it may be the machine's, the user's or our own fault, 
 """
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -54,6 +55,11 @@ class Request(NamedTuple):
     native: bool
     match_symbols: bool
     progress: Progress | None
+    any_rank: bool = False
+    real_constants: bool = False  # external weights that are not supplied are then fake
+    plain_containers: bool = False
+    ignore_keys: tuple[str, ...] = ()
+    duplicates: Mapping[str, tuple[int, object]] = types.MappingProxyType({})  # see tensors/unused_keys.py
 
 
 class Decoder:
@@ -70,9 +76,11 @@ class Decoder:
 
     def part(self, kind: Callable[["Decoder"], T]) -> T:
         """The state that one kind of value keeps for this load."""
-        if kind not in self._parts:
-            self._parts[kind] = kind(self)
-        return self._parts[kind]
+        try:
+            return self._parts[kind]
+        except KeyError:
+            pass
+        return self._parts.setdefault(kind, kind(self))
 
     def release(self) -> None:
         """Break the cycles with the parts, so that the tables are freed at once."""

@@ -5,7 +5,7 @@ shared() for one that has an identity. What a kind of value must remember across
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from graphpickle._codec.registry import Codecs, Encode
@@ -46,9 +46,11 @@ class Encoder:
 
     def part(self, kind: Callable[["Encoder"], T]) -> T:
         """The state that one kind of value keeps for this save."""
-        if kind not in self._parts:
-            self._parts[kind] = kind(self)
-        return self._parts[kind]
+        try:
+            return self._parts[kind]
+        except KeyError:
+            pass
+        return self._parts.setdefault(kind, kind(self))
 
     def prefer(self, kind: type, encode: Encode) -> None:
         """Use this encoder for exactly this class, whatever its bases have."""
@@ -62,18 +64,26 @@ class Encoder:
         kind = type(value)
         if kind is str or value is None:
             return value
-        encode = self._encoders.get(kind)
-        if encode is None:
-            encode = self._encoders[kind] = self._codecs.encoder_of(kind)
-        return encode(self, value)
+        return (self._encoders.get(kind) or self._find_encoder(kind))(self, value)
+
+    def _find_encoder(self, kind: type) -> Encode:
+        encode = self._encoders[kind] = self._codecs.encoder_of(kind)
+        return encode
 
     def reference(self, value: object) -> int:
         """Like value(), for a column, which holds numbers alone."""
-        if type(value) is str:
-            return self.intern(("const", value))
-        encode = self._encoders.get(type(value))
-        operand = self.value(value) if encode is None else encode(self, value)
+        operand = self.value(value)
         return operand if type(operand) is int else self.intern(("const", operand))
+
+    def values(self, values: Iterable[object]) -> Iterator[Operand]:
+        """Like value() for each. A column is mostly of one type, so an encoder is looked up once for each run."""
+        runs = itertools.groupby(values, type)
+        return itertools.chain.from_iterable(itertools.starmap(self._run, runs))
+
+    def _run(self, kind: type, run: Iterator[Any]) -> Iterator[Operand]:
+        if kind is str or kind is type(None):
+            return run
+        return map(self._encoders.get(kind) or self._find_encoder(kind), itertools.repeat(self), run)
 
     def at(self, step: str, value: object) -> Operand:
         try:
@@ -103,19 +113,24 @@ class Encoder:
     def add(self, entry: Row) -> int:
         values = self.tables.values
         if entry[0] in self.checked_tags:
-            try:
-                validate_operands(entry, lambda index: entry_kind(values[index]))
-            except InvalidPayloadError as error:
-                raise UnsupportedValueError(f"{error.problem}", remedy="Use the usual types in it.") from None
+            self._check(entry)
         values.append(entry)
         return len(values) - 1
 
+    def _check(self, entry: Row) -> None:
+        try:
+            validate_operands(entry, lambda index: entry_kind(self.tables.values[index]))
+        except InvalidPayloadError as error:
+            raise UnsupportedValueError(f"{error.problem}", remedy="Use the usual types in it.") from None
+
     def intern(self, entry: Row, key: object = None) -> int:
         """One entry for all equal ones. Operands are strings, integers and None, whose equality is exact."""
-        key = entry if key is None else key
-        index = self._interned.get(key)
-        if index is None:
-            index = self._interned[key] = self.add(entry)
+        values, key = self.tables.values, key or entry
+        if entry[0] in self.checked_tags and key not in self._interned:
+            self._check(entry)
+        index = self._interned.setdefault(key, len(values))  # a tuple is hashed anew for each look-up
+        if index == len(values):
+            values.append(entry)
         return index
 
     def by_content(self, value: object, describe: Callable[[], Row]) -> int:

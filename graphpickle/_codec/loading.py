@@ -16,6 +16,7 @@ from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.storage_loader import StorageLoader
 from graphpickle._codec.tensors.storages import storage_bytes
 from graphpickle._codec.tensors.tensor_loader import build_tensors, decode_layouts
+from graphpickle._codec.tensors.unused_keys import require_same_values
 from graphpickle._codec.torch_private.compilation import attach_links
 from graphpickle._codec.values.references import ResolvedNames, resolve_names
 from graphpickle._format import schema
@@ -38,6 +39,8 @@ def decode(payload: Payload, request: Request, finish: Finish, loaded: Sequence[
         else:
             _decode_tensors_beside(decoder, loaded)
         decoder.decode(0, tables.structure_lengths["values"])
+        if loaded is None:
+            require_same_values(request.duplicates, decoder.value)
         left_out = read_metadata(decoder, only=None if request.meta else "val") if payload.has_metadata else {}
         for check in decoder.final_checks:
             check()

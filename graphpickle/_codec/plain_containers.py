@@ -18,7 +18,7 @@ from graphpickle._targets.trust import Trust
 from graphpickle.errors import Argument, MissingNameError, Phrase, UntrustedError
 
 _FIELDS_IN_GUARD = re.compile(r"(?<=\])(\.\w+(?![\w(]))+")
-_OFFER = Phrase(
+OFFER = Phrase(
     "To get dicts and tuples in place of input and output classes, pass ", Argument("plain_containers", True), "."
 )
 
@@ -30,18 +30,19 @@ def offering_plain_containers(tables: Tables) -> Iterator[None]:
         yield
     except UntrustedError as error:
         if {str(name) for name in _container_classes(tables).values()} & set(error.names):
-            error.remedy = Phrase(error.remedy, " ", _OFFER)
+            error.remedy = Phrase(error.remedy, " ", OFFER)
         raise
     except MissingNameError as error:
         if not any(f"{name} " in error.problem for name in _container_classes(tables).values()):
             raise
-        raise MissingNameError(error.problem, remedy=Phrase(error.remedy, " ", _OFFER)) from error.__cause__
+        raise MissingNameError(error.problem, remedy=Phrase(error.remedy, " ", OFFER)) from error.__cause__
 
 
 def make_containers_plain(tables: Tables, trust: Trust) -> None:
     classes = {operand for operand, name in _container_classes(tables).items() if not _is_available(name, trust)}
     if not classes:
         return
+    tables.forget_index()
     values = tables.values
     fields: dict[Operand, set[Row]] = {operand: set() for operand in classes}  # by class: the keys that it has had
     trees = [(operand, tree, schema.TreeSpec(values[tree.spec])) for operand, tree in tables.each(schema.Tree)]
@@ -115,14 +116,14 @@ def _adapt_program(
     tables: Tables, operand: int, program: schema.Program, classes: set[Operand], keys: set[Operand]
 ) -> None:
     guards = tables.items(program.guards)
-    tables.values[program.guards] = ("list", *(_with_keys(guard, keys) for guard in guards))
+    tables.values[program.guards] = ("list", *(with_keys(guard, keys) for guard in guards))
     # .module() reads the guards through the example inputs. A program that has none of those can do without these.
     if not guards and classes & reached_from(tables, {program.example_inputs}):
         position = schema.Program.position_of("example_inputs")
         tables.values[operand] = (*program.row[:position], None, *program.row[position + 1 :])
 
 
-def _with_keys(guard: Operand, keys: set[Operand]) -> Operand:
+def with_keys(guard: Operand, keys: set[Operand]) -> Operand:
     """`L['batch'].ids` becomes `L['batch']['ids']`."""
 
     def subscripts(path: re.Match[str]) -> str:

@@ -19,9 +19,10 @@ from graphpickle._codec.graphs.state import StateWriter
 from graphpickle._codec.native import NativeFrames
 from graphpickle._codec.origins import Origin
 from graphpickle._codec.tensors import externals
+from graphpickle._codec.tensors.examples import trimmed_examples, unviewed_bytes
 from graphpickle._codec.tensors.storage_saver import StorageSaver
 from graphpickle._codec.tensors.symbols import SymbolWriter
-from graphpickle._codec.tensors.tensor_saver import TensorWriter
+from graphpickle._codec.tensors.tensor_saver import StandIns, TensorWriter
 from graphpickle._codec.torch_private.compilation import current_compilation, links_of
 from graphpickle._codec.values.arrays import ArrayWriter
 from graphpickle._codec.values.extensions import encode_registered
@@ -29,10 +30,10 @@ from graphpickle._format import weights
 from graphpickle._format.container import EncodedChunk
 from graphpickle._format.schema import COMPILER_VALUES
 from graphpickle._format.tables import DATA, Tables
-from graphpickle._targets.registered import REGISTRATIONS
+from graphpickle._targets.names import REGISTRATIONS
 from graphpickle._torch.modes import without_torch_function
 from graphpickle._torch.transient import REQUIRED_KEYS
-from graphpickle.errors import MetadataWarning, Phrase, UnsupportedValueError
+from graphpickle.errors import GraphPickleWarning, MetadataWarning, Phrase, UnsupportedValueError
 from graphpickle.options import Options, Progress
 
 
@@ -43,14 +44,14 @@ class Encoded(NamedTuple):
     features: set[str]
     native_frames: dict[str, bytes]
     origin: Origin
+    unviewed_bytes: int
 
     def data_bytes(self) -> int:
         sizes = [kind.nbytes if kind.source == DATA else 0 for kind in self.tables.storage_kinds]
         return sum(map(sizes.__getitem__, self.tables.storages))
 
     def storage_saver(self) -> StorageSaver:
-        sources = [kind.source for kind in self.tables.storage_kinds]
-        return StorageSaver(self.views, [s for s, kind in enumerate(self.tables.storages) if sources[kind] == DATA])
+        return StorageSaver(self.views, self.tables.storages_from(DATA))
 
     def chunks(self, compress: bool, progress: Progress | None) -> Iterator[EncodedChunk]:
         reader = self.storage_saver()
@@ -63,10 +64,13 @@ def encode(
     """Starts afresh when it learns something that changes what it wrote, so that no stray entry stays behind."""
     left_out: LeftOut = {}
     graphs_first: list[fx.Graph] | None = None
+    stand_ins: StandIns = {}
     while True:
         encoder = _new_encoder(encoder_type, options, reducer)
         promoted = {entry for entry in left_out if entry[1] in REQUIRED_KEYS}
         encoder.part(StateWriter).promoted = promoted
+        encoder.part(TensorWriter).stand_ins = stand_ins
+        views = encoder.part(TensorWriter).views
         with without_torch_function():
             _encode_structure(encoder, root, graphs_first)
             writer = encoder.part(GraphWriter)
@@ -77,17 +81,20 @@ def encode(
                 continue
             known_failures = len(left_out)
             encoder.part(MetadataWriter).write(left_out)
-        if len(left_out) == known_failures:
-            break
+            if len(left_out) != known_failures:
+                continue
+            encoder.tables.keep_index()
+            if stand_ins or not (stand_ins := trimmed_examples(encoder.tables, views)):
+                unviewed = unviewed_bytes(encoder.tables, views)
+                break
     encoder.part(SymbolWriter).write_facts()
     reasons = {str(key): why for (meta, key), why in left_out.items() if (meta, key) not in promoted}
     reasons.update(encoder.part(MetadataWriter).stray_attributes())
     if any(fact[0] == "ragged" for fact in encoder.tables.facts):
         encoder.features.add(COMPILER_VALUES)
-    views = encoder.part(TensorWriter).views
     encoder.part(ArrayWriter).refuse_other_sharing(views if options.tensors == "real" else [])
     encoded = Encoded(
-        encoder.tables, views, reasons, encoder.features, dict(encoder.part(NativeFrames)), _origin(encoder)
+        encoder.tables, views, reasons, encoder.features, dict(encoder.part(NativeFrames)), _origin(encoder), unviewed
     )
     encoder.release()
     return encoded
@@ -117,8 +124,7 @@ def _encode_structure(encoder: Encoder, root: object, graphs_first: list[fx.Grap
         encoder.tables.root = encoder.value(root)
     except RecursionError:
         raise UnsupportedValueError("it is nested too deeply", remedy="Flatten its modules or containers.") from None
-    if state is not None:
-        externals.leave_out_externals(encoder, state)
+    externals.leave_out_externals(encoder, state)
     encoder.part(SymbolWriter).write_facts()
     encoder.tables.end_structure()
 
@@ -128,6 +134,15 @@ def warn_left_out(left_out: dict[str, str]) -> None:
         reasons = Phrase(" ").join(Phrase(f"{key!r}: ", reason) for key, reason in left_out.items())
         message = Phrase(f"metadata was left out under the keys {list(left_out)}. ", reasons)
         warnings.warn(message, MetadataWarning, stacklevel=own_frames())
+
+
+def warn_unviewed(nbytes: int) -> None:
+    if nbytes:
+        message = (
+            f"the payload holds {nbytes:,} bytes that none of its tensors shows: a slice is saved with all that it "
+            "was cut from. To leave that data out, replace the slice by its clone()."
+        )
+        warnings.warn(message, GraphPickleWarning, stacklevel=own_frames())
 
 
 def own_frames() -> int:

@@ -15,7 +15,11 @@ ON_CPU, AS_FAKE = Argument("device", "cpu"), Argument("fake", True)
 
 
 def register_fake_npu() -> None:
-    """Make `npu` a device for fake tensors, for the rest of this process. Does nothing if torch knows an NPU."""
+    """Make `npu` a device for fake tensors, for the rest of this process. Does nothing if torch knows an NPU.
+
+    Raises:
+        DeviceError: Another plug-in holds torch's one slot for such a device.
+    """
     if is_known("npu"):
         return
     if taken := plugins.plugin_name():

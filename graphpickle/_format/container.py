@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest as checksum
 from graphpickle._format import compression, documents, packing
 from graphpickle._format.files import Write
 from graphpickle._format.foreign import foreign_error
-from graphpickle._format.schema import FEATURES
+from graphpickle._format.schema import DUNDER_DATA, FEATURES
 from graphpickle._format.sources import Source
 from graphpickle._version import __version__
 from graphpickle.errors import DamagedPayloadError, FormatVersionError, InvalidPayloadError, PayloadError
@@ -181,7 +181,7 @@ class Container:
                 remedy=upgrade,
             )
         self.features = packing.checked_items(header.get("features"), (str,), "required features")
-        if unknown := sorted(set(self.features) - set(FEATURES.values())):
+        if unknown := sorted(set(self.features) - {*FEATURES.values(), DUNDER_DATA}):
             raise FormatVersionError(f"the payload needs the features {unknown!r}", remedy=upgrade)
         for kind, *numbers in packing.checked_rows(header.get("frames"), _FRAME_FIELDS, "header's frames"):
             if kind in self.frames or min(numbers) < 0:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from graphpickle._format.pages import start_writing_back
-from graphpickle._format.urls import as_url, local_path, upload, without_secrets
+from graphpickle._format.redaction import raise_unchained, without_secrets
+from graphpickle._format.urls import as_url, local_path, upload
 from graphpickle.errors import FileError, MissingFileError, UsageError
 
 PathLike = str | bytes | os.PathLike
@@ -20,6 +21,9 @@ _WRITE_BACK_BYTES = 8 << 20
 _REMEDIES = {
     errno.ENOENT: "Check the path, and that its folder exists.",
     errno.ENOSPC: "Free some space and try again.",
+    errno.EDQUOT: "Free some space, or raise the quota.",
+    errno.EFBIG: "Raise the limit on the size of files, which `ulimit -f` shows.",
+    errno.EROFS: "Choose a place that can be written to.",
     errno.EISDIR: "Name a file, not a folder.",
     errno.EACCES: "Check the permissions of the file and its folder.",
 }
@@ -28,7 +32,7 @@ _REMEDIES = {
 def clean_path(path: PathLike) -> Path:
     text = os.fsdecode(path)
     if not text or "\0" in text:
-        raise UsageError(f"{text!r} is not a path", remedy="Name a file.")
+        raise UsageError(f"{without_secrets(text)!r} is not a path", remedy="Name a file.")
     return Path(os.path.expanduser(local_path(text)))
 
 
@@ -42,9 +46,21 @@ def file_errors(action: str, name: object) -> Iterator[None]:
     except OSError as error:
         remedy = _REMEDIES.get(error.errno or 0, "Check the file and try again.")
         kind = MissingFileError if error.errno == errno.ENOENT else FileError
-        ours = kind(f"cannot {action} {str(name)!r}: {error.strerror or error}", remedy=remedy, path=str(name))
+        shown = without_secrets(str(name))  # a URL that was made a Path is looked for on the disk
+        ours = kind(f"cannot {action} {shown!r}: {error.strerror or error}", remedy=remedy, path=shown)
         ours.errno = error.errno
+        if shown != str(name):
+            raise_unchained(ours)
         raise ours from error
+
+
+def missing_content(head: bytes) -> tuple[str, str] | None:
+    """If a file that starts so was never filled: what it is, and the remedy."""
+    if not head.strip():
+        return "it is empty", "Save it again, or check the copy or download that made it."
+    if head.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer", "Run `git lfs pull` to fetch the real file."
+    return None
 
 
 class _EagerWriter(io.BufferedWriter):
@@ -63,7 +79,7 @@ class _EagerWriter(io.BufferedWriter):
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """A file that replaces `path` whole, and durably, once the block ends without an error."""
     if url := as_url(path):
-        with file_errors("write", without_secrets(url)), upload(url) as file:
+        with file_errors("write", url), upload(url) as file:
             yield file
         return
     named = clean_path(path)

@@ -1,5 +1,6 @@
 """Naming the files that people mistake for payloads."""
 
+from graphpickle._format.files import missing_content
 from graphpickle._format.sources import Source
 from graphpickle.errors import ForeignPayloadError
 
@@ -8,10 +9,8 @@ _OLD_TORCH_SAVE = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # its mag
 
 # By kind: what the file is, and the remedy.
 _KINDS = {
-    "empty": ("it is empty", "Save it again, or check the copy or download that made it."),
-    "git-lfs": ("it is a Git LFS pointer", "Run `git lfs pull` to fetch the real file."),
     "safetensors": ("it is a safetensors file, which holds weights and no graph", "Open it with safetensors."),
-    "pt2": ("it is a .pt2 archive from torch.export.save", f"If you trust it, use torch.export.load, {_RESAVE}"),
+    "pt2": ("it is a .pt2 archive from torch.export.save", "Run `graphpickle convert FILE.pt2 FILE.gpk`."),
     "torch.save": ("it is a torch.save file", f"If you trust it, use torch.load, {_RESAVE}"),
     "zip": ("it is a zip archive", "Unpack it first."),
     "pickle": ("it is a pickle", f"If you trust it, open it with pickle or torch's own GraphPickler, {_RESAVE}"),
@@ -24,17 +23,15 @@ def foreign_error(source: Source) -> ForeignPayloadError:
     head = bytes(source.read(0, 4096))
     kind = _kind_of(head, source)
     unknown = f"it starts with {head[:16]!r}", "Pass what graphpickle.dumps or graphpickle.dump wrote."
-    what, remedy = unknown if kind is None else _KINDS[kind]
+    what, remedy = missing_content(head) or _KINDS.get(kind or "", unknown)
     error = ForeignPayloadError(f"this is not a graphpickle payload: {what}", remedy=remedy)
     error.kind = kind
     return error
 
 
 def _kind_of(head: bytes, source: Source) -> str | None:
-    if not head:
-        return "empty"
-    if head.startswith(b"version https://git-lfs"):
-        return "git-lfs"
+    if missing_content(head):
+        return "git-lfs" if head.strip() else "empty"
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= source.size:
         return "safetensors"
     if head.startswith(b"PK\x03\x04"):

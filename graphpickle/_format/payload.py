@@ -46,6 +46,7 @@ def read_payload(source: Source, limits: Limits, *, meta: bool) -> Payload:
     skipped = container.frames.keys() - ({STRUCTURE, METADATA} if has_metadata else {STRUCTURE})
     for kind in () if source.is_remote else skipped:
         container.stored_frame(kind)  # damage is reported even in a frame that is skipped, unless that takes a download
+    tables.keep_index()
     validate(tables, budget)
     return Payload(container, tables, has_metadata)
 
@@ -73,8 +74,11 @@ def make_frames(tables: Tables) -> Frames:
 
 
 def described_frames(packed: dict[str, bytes], tables: Tables, limits: Limits) -> Frames:
-    tags = {row[0] for row in tables.values} if FEATURES else set()
-    return Frames(packed, {FEATURES[tag] for tag in tags & FEATURES.keys()}, _least_bytes(packed, tables, limits))
+    return Frames(
+        packed,
+        {FEATURES[tag] for tag in tables.by_tag().keys() & FEATURES.keys()},
+        _least_bytes(packed, tables, limits),
+    )
 
 
 def _least_bytes(packed: dict[str, bytes], tables: Tables, limits: Limits) -> int:

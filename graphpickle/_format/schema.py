@@ -35,6 +35,7 @@ STACK_KEYS = frozenset(
 
 # The required features. The first release knows none of the tags that have one.
 COMPILER_VALUES, NATIVE, COMPILED_PROGRAMS = "compiler_values", "native", "compiled_programs"
+RANK_PINS, DUNDER_DATA, TUPLE_SUBCLASSES = "rank_pins", "dunder_data", "tuple_subclasses"
 
 KERNELS = "program_kernels"  # the kind of the native code that a compiled program holds
 
@@ -370,6 +371,13 @@ class EnumMember(Instance, Leaf, tag="enum"):
 
 class NamedTupleValue(Instance, tag="named_tuple"):
     in_arguments = InArguments.CONTAINER
+    items = Rest()
+
+
+class TupleSubclass(Instance, tag="tuple_subclass"):
+    feature = TUPLE_SUBCLASSES
+    cost = 4
+    attributes = One("fixed_dict|none", Effort.COPIED)
     items = Rest()
 
 
@@ -846,6 +854,18 @@ class MetaState(Statement, tag="meta_state"):
     cost = 10
     subject = Index("graph|graph_module")
     entries = Rest("tuple", Effort.COPIED)  # a node's position, or None for the module; a key; a value
+
+
+class RankPin(Statement, tag="rank_pin"):
+    """Of a graph in which tracing fixed one rank's coordinate."""
+
+    feature = RANK_PINS
+    structure_only = True
+    cost = 50
+    subject = Index("graph")
+    rank = Index("int")
+    node = One("str")
+    groups = Rest("tuple", Effort.PARSED)  # a name, a description and ranks
 
 
 class TensorHooks(Statement, tag="tensor_hooks"):

@@ -1,9 +1,9 @@
 """The plain tables that stand for a saved object. docs/format.md describes each one."""
 
+import collections
 import dataclasses
 import itertools
-import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any, NamedTuple, TypeVar, cast
 
 from graphpickle._format.schema import VIEWS, Mapping, ModuleState, Operand, Row, RowView, tags_of
@@ -18,6 +18,21 @@ REQUIRES_GRAD, NOT_LEAF, PARAMETER, CONJUGATE, NEGATIVE = 1, 2, 4, 8, 16
 
 # Values of StorageKind.source.
 DATA, FAKE, EXTERNAL, META = "data", "fake", "external", "meta"
+
+_DTYPES_BY_SIZE = {
+    1: (
+        "bool int8 uint8 qint8 quint8 quint2x4 quint4x2 bits8 bits1x8 bits2x4 bits4x2 float4_e2m1fn_x2 "
+        "float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e5m3fnu float8_e8m0fnu "
+        "int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7"
+    ),
+    2: "int16 uint16 bits16 float16 bfloat16",
+    4: "int32 uint32 qint32 float32 complex32 bcomplex32",
+    8: "int64 uint64 float64 complex64",
+    16: "complex128",
+}
+
+ITEM_SIZES = {name: size for size, names in _DTYPES_BY_SIZE.items() for name in names.split()}
+QUANTIZED_DTYPES = frozenset(name for name in ITEM_SIZES if name.startswith("q"))
 
 NODE_OPS = ("placeholder", "get_attr", "call_function", "call_method", "call_module", "output")
 
@@ -112,6 +127,25 @@ class Tables:
     module_metadata: list[ModuleMetadata] = dataclasses.field(default_factory=list)
     structure_lengths: dict[str, int] = dataclasses.field(default_factory=dict)
 
+    # A copy starts without it. Whoever changes a row's tag calls forget_index().
+    _index: dict[str, list[int]] | None = dataclasses.field(default=None, init=False, repr=False, compare=False)
+
+    def keep_index(self) -> None:
+        """Once the rows are complete, so that each search for a tag need not pass over all of them."""
+        self._index = self.by_tag()
+
+    def forget_index(self) -> None:
+        self._index = None
+
+    def by_tag(self) -> dict[str, list[int]]:
+        """The operands of the rows of each tag that occurs."""
+        if self._index is not None:
+            return self._index
+        index = collections.defaultdict(list)
+        for operand, row in enumerate(self.values):
+            index[row[0]].append(operand)
+        return dict(index)
+
     def end_structure(self) -> None:
         """Whatever is appended from now on belongs to the metadata frame."""
         self.structure_lengths = {name: len(getattr(self, name)) for name in (*ROW_TABLES, *COLUMN_TABLES)}
@@ -156,8 +190,15 @@ class Tables:
 
     def operands_of(self, *kinds: type[RowView]) -> list[int]:
         """Those of the rows of these tags or families, in both frames."""
-        is_wanted = map(tags_of(*kinds).__contains__, map(operator.itemgetter(0), self.values))
-        return list(itertools.compress(itertools.count(), is_wanted))
+        return self.operands_with(tags_of(*kinds))
+
+    def operands_with(self, tags: Set[str]) -> list[int]:
+        index = self.by_tag()
+        return sorted(itertools.chain.from_iterable(map(index.__getitem__, index.keys() & tags)))
+
+    def structure_rows(self, tags: Set[str]) -> list[Row]:
+        end = self.structure_lengths["values"]
+        return [self.values[operand] for operand in self.operands_with(tags) if operand < end]
 
     def named(self, operand: Operand) -> dict[str, Operand]:
         """What a mapping holds under strings; nothing for any other value."""
@@ -167,6 +208,12 @@ class Tables:
     def members(self, state: ModuleState, table: str) -> dict[str, Operand]:
         """A module's PARAMETERS, BUFFERS or CHILDREN."""
         return self.named(state.tables.get(table))
+
+    def storages_from(self, *sources: str) -> list[int]:
+        is_wanted = [kind.source in sources for kind in self.storage_kinds]
+        return list(
+            itertools.compress(itertools.count(), map(is_wanted.__getitem__, self.storages) if any(is_wanted) else ())
+        )
 
     def tensor_layout(self, tensor: int) -> Layout:
         """`tensor` is an operand."""

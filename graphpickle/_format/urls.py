@@ -3,19 +3,26 @@
 import contextlib
 import errno
 import functools
+import http
 import io
 import os
+import posixpath
 import re
 import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
+from graphpickle._format.redaction import hide_secrets, hide_secrets_in_logs, raise_unchained, without_secrets
 from graphpickle.errors import DamagedPayloadError, FileError, MissingFileError, UsageError
 
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]+://")
 _BLOCK_BYTES = 16 << 20
 _EXTRAS = {"s3": "s3", "s3a": "s3"}  # by scheme
+_HTTP = ("http", "https")
+_ANSWER_SECONDS = 45  # for a request that carries no data, with the client's retries
+_SILENCE_SECONDS = 25  # on one HTTP connection. fsspec tries HEAD and then GET, so it may wait twice.
+_SLOWEST_UPLOAD = 10_000  # bytes a second
 
 
 def as_url(location: object) -> str | None:
@@ -36,11 +43,6 @@ def local_path(text: str) -> str:
     return url2pathname(re.sub(r"^localhost(?=/)", "", path, flags=re.IGNORECASE))
 
 
-def without_secrets(location: str) -> str:
-    """For messages: a URL may hold a password, and its query a signature."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if as_url(location) else location
-
-
 def file_system(url: str) -> tuple[Any, str]:
     """Also the path within it."""
     scheme = url.partition("://")[0].rpartition("::")[2]
@@ -53,34 +55,88 @@ def file_system(url: str) -> tuple[Any, str]:
         for protocol in url.partition("://")[0].split("::"):
             fsspec.get_filesystem_class(protocol)
     except ImportError as error:
-        remedy = install if scheme in (*_EXTRAS, "http", "https") else "Install the package that it names."
+        remedy = install if scheme in (*_EXTRAS, *_HTTP) else "Install the package that it names."
         raise UsageError(f"{scheme}:// needs a package that is missing ({error})", remedy=remedy) from None
     except ValueError:
         raise UsageError(f"{scheme}:// is not a scheme that fsspec knows", remedy="Check the URL.") from None
+    hide_secrets_in_logs("fsspec", "s3fs")
     with url_errors("open", url):
-        files, path = fsspec.core.url_to_fs(url)
+        files, path = fsspec.core.url_to_fs(url, **_http_timeouts(url))
         files.invalidate_cache()  # a listing from earlier may give a size that is out of date
     return files, path
 
 
+def _http_schemes(url: str) -> list[str]:
+    return [scheme for scheme in _HTTP if re.search(f"(^|::){scheme}://", url)]
+
+
+def _http_timeouts(url: str) -> dict[str, dict[str, object]]:
+    """Limits on silence, unless the user has set some. aiohttp's own is five minutes for a request of any size."""
+    from fsspec.config import conf
+
+    options: dict[str, dict[str, object]] = {}
+    for scheme in _http_schemes(url):
+        import aiohttp
+
+        configured = [conf.get(name, {}) for name in _HTTP]
+        if not any("timeout" in given or "timeout" in given.get("client_kwargs", ()) for given in configured):
+            timeout = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+            options[scheme] = {"timeout": timeout}
+    return options
+
+
+def _deadline(files: Any, extra_seconds: float = 0) -> dict[str, float]:
+    """The keyword that limits the time of one call. Only the asynchronous file systems take it."""
+    return {"timeout": _ANSWER_SECONDS + extra_seconds} if type(files).async_impl else {}
+
+
+def _require_answer(files: Any, path: str) -> None:
+    """Finds a silent server before a transfer, which may rightly take long. A refusal is an answer too."""
+    try:
+        files.info(path, **_deadline(files))
+    except Exception as error:
+        if isinstance(error, TimeoutError) or isinstance(error.__cause__, TimeoutError):
+            raise
+
+
 @contextlib.contextmanager
 def url_errors(action: str, url: str) -> Iterator[None]:
-    """Each file system raises the errors of its own client."""
+    """Turns the errors of a file system's client into ours. Those quote the URL, so they are not chained."""
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:
-        name, is_missing = without_secrets(url), isinstance(error, FileNotFoundError)
-        cause = error.__cause__ if is_missing and error.__cause__ is not None else error  # HTTP calls all missing
-        text = re.sub(r"\w+://[^\s'\"]+", lambda found: without_secrets(found[0]), f"{type(cause).__name__}: {cause}")
-        ours = (MissingFileError if is_missing else FileError)(
-            f"cannot {action} {name!r}: {text:.300}",
-            remedy="Check the URL, the server and your credentials.",
-            path=name,
-        )
-        ours.errno = errno.ENOENT if is_missing else None
-        raise ours from error
+        # fsspec's HTTP client calls a file missing whatever went wrong, and gives the real error as the cause.
+        is_disguised = isinstance(error, FileNotFoundError) and _http_schemes(url)
+        number, problem, remedy = _diagnose((error.__cause__ if is_disguised else None) or error)
+        name, kind = without_secrets(url), MissingFileError if number == errno.ENOENT else FileError
+        ours = kind(f"cannot {action} {name!r}: {hide_secrets(problem, [url]):.300}", remedy=remedy, path=name)
+        ours.errno = number
+        raise_unchained(ours)
+
+
+def _diagnose(error: BaseException) -> tuple[int | None, str, str]:
+    """The errno, the problem and the remedy."""
+    status = getattr(error, "status", None)
+    if status in list(http.HTTPStatus) and status >= http.HTTPStatus.BAD_REQUEST:
+        answer = f"the server answered {status} {http.HTTPStatus(status).phrase}"
+        if status == http.HTTPStatus.NOT_FOUND:
+            return errno.ENOENT, answer, "Check the URL."
+        if status in (http.HTTPStatus.UNAUTHORIZED, http.HTTPStatus.FORBIDDEN):
+            return errno.EACCES, answer, "Check your credentials, and that a signed URL has not expired."
+        is_passing = status >= http.HTTPStatus.INTERNAL_SERVER_ERROR or status == http.HTTPStatus.TOO_MANY_REQUESTS
+        return None, answer, "Try again later." if is_passing else "Check the URL, and what the server allows."
+    if isinstance(error, TimeoutError):
+        return errno.ETIMEDOUT, "timed out, since the server stayed silent", "Check the server and the network."
+    if isinstance(error, FileNotFoundError):
+        return errno.ENOENT, "no such file", "Check the URL."
+    problem = f"{type(error).__name__}: {error}"
+    if isinstance(error, PermissionError):
+        return errno.EACCES, problem, "Check your credentials."
+    if getattr(error, "errno", None) == errno.ECONNREFUSED:
+        return errno.ECONNREFUSED, "the connection was refused", "Check the URL, and that the server is running."
+    return None, problem, "Check the URL, the server and your credentials."
 
 
 class RemoteFile(io.RawIOBase):
@@ -94,7 +150,7 @@ class RemoteFile(io.RawIOBase):
         self._lock = threading.Lock()
         self._block = functools.lru_cache(3)(self._fetch)
         with url_errors("read", url):
-            found = self._files.info(self._path)
+            found = self._files.info(self._path, **_deadline(self._files))
             if found["type"] == "directory":
                 raise IsADirectoryError("it is a folder")
             if not found["size"]:  # the server does not say
@@ -155,6 +211,21 @@ class RemoteFile(io.RawIOBase):
         super().close()
 
 
+def list_folder(url: str) -> list[str]:
+    """The names in it, sorted."""
+    files, path = file_system(url)
+    with url_errors("list", url):
+        paths = files.ls(path, detail=False, **_deadline(files))
+    return sorted(posixpath.basename(without_secrets(name).rstrip("/")) for name in paths)
+
+
+def download(url: str, destination: str) -> None:
+    files, path = file_system(url)
+    with url_errors("read", url):
+        _require_answer(files, path)
+        files.get_file(path, destination)
+
+
 @contextlib.contextmanager
 def upload(url: str) -> Iterator[BinaryIO]:
     """A local file that is sent once the block ends without an error, so that a failed save replaces nothing."""
@@ -163,7 +234,9 @@ def upload(url: str) -> Iterator[BinaryIO]:
         yield file.file  # type: ignore[misc]
         file.flush()
         with url_errors("write", url):
-            files.put_file(file.name, path)
+            _require_answer(files, path)
+            # No client limits the time for which a server may stop reading.
+            files.put_file(file.name, path, **_deadline(files, os.path.getsize(file.name) / _SLOWEST_UPLOAD))
             _drop_local_copies(files, path)
 
 

@@ -1,5 +1,6 @@
 """Storages to chunks of tensor data and back."""
 
+import bisect
 import collections
 import itertools
 import math
@@ -48,13 +49,14 @@ def _chunks_of(run: Chunk) -> Iterator[Chunk]:
 
 def _plan_runs(tables: Tables) -> Iterator[Chunk]:
     """The plan, with each large storage still in one piece."""
-    boundary = tables.structure_lengths["storages"]
-    for storages in (range(boundary), range(boundary, len(tables.storages))):
+    stored = tables.storages_from(DATA)
+    boundary = bisect.bisect_left(stored, tables.structure_lengths["storages"])
+    for storages in (stored[:boundary], stored[boundary:]):
         shared: list[tuple[int, int, int]] = []
         filled = 0
         for storage in storages:
-            source, _, nbytes, dtype = tables.storage_kinds[tables.storages[storage]]
-            if source != DATA or not nbytes:
+            _, _, nbytes, dtype = tables.storage_kinds[tables.storages[storage]]
+            if not nbytes:
                 continue
             if nbytes >= SMALL_BYTES:
                 yield Chunk([(storage, 0, nbytes)], nbytes, dtype)
@@ -77,7 +79,10 @@ def encode_chunks(
         if chunk.dtype:
             raw = read(*chunk.pieces[0])
         else:
-            raw = memoryview(b"".join([part for p in chunk.pieces for part in (read(*p), bytes(padding(p[2])))]))
+            raw, offset = memoryview(bytearray(chunk.length)), 0
+            for storage, _, length in chunk.pieces:
+                raw[offset : offset + length] = read(storage, 0, length)
+                offset += length + -length % ALIGNMENT
         unchanged: tuple[int, list[bytes | memoryview]] = compression.RAW, [raw]
         codec, parts = compression.encode_chunk(raw, chunk.dtype or "") if compress else unchanged
         digest = xxhash.xxh3_64()

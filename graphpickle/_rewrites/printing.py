@@ -14,7 +14,7 @@ from torch import fx
 from graphpickle._rewrites.torch_private.bindings import find_in_torch, private_mode_switches
 from graphpickle._targets.names import name_of
 from graphpickle._targets.table import Name
-from graphpickle._torch.printing import set_renaming
+from graphpickle._torch.codegen import set_renaming
 
 # FX hands over one statement at a time. Only the callee at its start is matched, so no argument can be touched.
 _CALLEE = re.compile(r'(\w+(?: ?: (?:"[^"]*"|[^="]*))? = )(torch(?:\.\w+)+)\(')

@@ -4,7 +4,8 @@ import functools
 import importlib
 import sys
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,6 +31,20 @@ _PUBLIC_MODULES = (
     "torch.export",
     "torch.return_types",
 )
+
+
+class Registration(NamedTuple):
+    cls: type
+    save: Callable[[Any], object]
+    restore: Callable[[Any], object]
+
+
+REGISTRATIONS: dict[str, Registration] = {}
+"""Those of register_type, by the class's dotted name, which a load looks up here and never imports."""
+
+
+def registered_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 def name_of(target: Any) -> Name | None:

@@ -20,7 +20,10 @@ ANNOTATIONS = "annotations"
 """The section of classes that a payload may mention, and needs trust to call or to make an instance of."""
 
 _USING_TAGS = frozenset(("partial", "method", "default_dict", "new", "instance", "wrapper", "cast"))
+NAMING_TAGS = _USING_TAGS | {"name", "operator", "script_object", "reduced", "registered"}
+"""The rows that the functions below look at. The others need no trust."""
 _EXAMPLE_KEYS = ("val", "example_value", "eager_input_vals", "_checkpoint_context_fn")
+_CLASS = schema.Module.position_of("cls")
 _TENSOR_TYPE = re.compile(r"torch\.((cuda|npu|xpu)\.)?(sparse\.)?[A-Z][A-Za-z0-9]*Tensor")
 _REFUSED_OPERATORS = frozenset(("aten.save", "aten.from_file", "aten.execute"))
 _REFUSED_NAMESPACES = frozenset(("debugprims", "prim", "static_runtime", "onnx", "cuda"))
@@ -86,7 +89,7 @@ def _name_of(tables: Tables, operand: Operand) -> Name | None:
 
 def unlisted_names(tables: Tables) -> list[Name]:
     """What the structure names beyond the table, or uses in a way that the table does not cover."""
-    names = unlisted_in(tables, tables.structure_values())
+    names = unlisted_in(tables, tables.structure_rows(NAMING_TAGS))
     targets = (
         _name_of(tables, target) for target in {call.target for call in tables.calls if call.op == "call_function"}
     )
@@ -94,7 +97,9 @@ def unlisted_names(tables: Tables) -> list[Name]:
     names += _checked_functions_as_values(tables)
     if _applies_other_functions(tables):
         names.append(Name(*APPLY_BY_NAME))
-    classes = (_name_of(tables, operand) for operand in {module.cls for _, module in tables.each(schema.Module)})
+    classes = (
+        _name_of(tables, operand) for operand in {row[_CLASS] for row in tables.structure_rows(schema.Module.tags)}
+    )
     has_users_modules = any(str(name) not in builtin_names() for name in classes)
     for graph in tables.graphs:
         names.extend(_unlisted_members(tables, graph, has_users_modules))
@@ -164,10 +169,12 @@ def example_rows(tables: Tables) -> list[Row]:
 
 def _checked_functions_as_values(tables: Tables) -> list[Name]:
     """These are safe only as targets, where an argument is checked. As values they could be given any."""
-    rows = tables.structure_values()
-    present = {index: Name(*row[1:]) for index, row in enumerate(rows) if row[0] == "name" and row[1:] in _CHECKED}
+    present = {
+        index: name for index, row in tables.each(schema.Name) if (name := Name(row.module, row.path)) in _CHECKED
+    }
     if not present:
         return []
+    rows = tables.structure_values()
     operands = {operand for row in rows if row[0] not in schema.LITERAL_TAGS for operand in row[1:]}
     operands |= {tables.root, *(call.annotation for call in tables.calls)}
     return [name for index, name in present.items() if index in operands]
@@ -175,7 +182,11 @@ def _checked_functions_as_values(tables: Tables) -> list[Name]:
 
 def _applies_other_functions(tables: Tables) -> bool:
     """Whether the graph needs torch's own function. Without trust it gets a stand-in, which checks each call."""
-    calls = [call for call in tables.calls if tables.items(call.target) == ("higher_order.flat_apply",)]
+    calls = [
+        call
+        for call in tables.calls
+        if type(call.target) is int and tables.items(call.target) == ("higher_order.flat_apply",)
+    ]
     if not calls or ("closure", APPLY_BY_NAME_KIND, None) not in tables.structure_values():
         return False
     class_names = [name for call in calls for name in tables.items(call.args)[2:3]]

@@ -13,11 +13,11 @@ import torch
 
 from graphpickle._format.schema import Row
 from graphpickle._format.tables import Tables
-from graphpickle._targets.names import described_name, look_up, name_of
-from graphpickle._targets.registered import REGISTRATIONS, Registration
+from graphpickle._targets.names import REGISTRATIONS, Registration, described_name, look_up, name_of
 from graphpickle._targets.table import (
     ANNOTATIONS,
     ANY_RECEIVER,
+    NAMING_TAGS,
     OPERATORS,
     Name,
     builtin_names,
@@ -70,7 +70,7 @@ class Trust:
             )
 
     def untrusted_names(self, tables: Tables) -> list[str]:
-        return self._untrusted(tables, unlisted_names(tables), tables.structure_values())
+        return self._untrusted(tables, unlisted_names(tables), tables.structure_rows(NAMING_TAGS))
 
     def untrusted_in_examples(self, tables: Tables) -> list[str]:
         """Without these, a load leaves some example values out."""
@@ -95,7 +95,7 @@ class Trust:
         if name not in REGISTRATIONS:
             if not self._covers(name):
                 raise _unregistered([name])
-            self._import_packages_until(lambda: name in REGISTRATIONS)
+            self.import_packages_until(lambda: name in REGISTRATIONS)
         if name not in REGISTRATIONS:
             raise MissingNameError(f"the class {name!r:.200} is not registered here", remedy=_REGISTER)
         return REGISTRATIONS[name]
@@ -171,13 +171,14 @@ class Trust:
     def _resolve_operator(self, name: Name) -> Any:
         found = operators.find_operator(name.path)
         if found is None:  # importing a trusted package is what registers its custom operators
-            self._import_packages_until(lambda: operators.find_operator(name.path) is not None)
+            self.import_packages_until(lambda: operators.find_operator(name.path) is not None)
             found = operators.find_operator(name.path)
         if found is None:
             raise MissingNameError(f"the operator {name} is not registered here")
         return found
 
-    def _import_packages_until(self, is_found: Callable[[], bool]) -> None:
+    def import_packages_until(self, is_found: Callable[[], bool]) -> None:
+        """Import the trusted packages, one after another, until one has registered what is looked for."""
         for package in self._names:
             if package in sys.modules or package.startswith((ANY_RECEIVER, OPERATORS)):
                 continue

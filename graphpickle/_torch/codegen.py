@@ -1,14 +1,15 @@
-"""FX's code generators, described by kind and fields rather than by their code."""
+"""FX's code generators, described by kind and fields rather than by their code, and the steps that we add to them."""
 
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 from torch.fx import graph as fx_graph
 
-from graphpickle._torch import printing
+Transformer = Callable[[list[str]], list[str]]
 
 _KINDS = {"boxed": "_BoxedCodeGen", "pytree": "_PyTreeCodeGen", "export": "_ExportCodeGen"}
 _DOCSTRING = '"""\n'
@@ -18,7 +19,7 @@ _CONTROL = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0a-\x1a\x1c-\x1f\x7f-\x9f
 def describe_codegen(graph: fx.Graph) -> tuple[Any, ...] | None:
     """(kind, *fields), or None for the plain generator. Raises ValueError for one that holds code of its own."""
     codegen: Any = graph._codegen
-    if printing.other_transformer(graph) not in (None, keep_metadata_as_text) or codegen._func_name != "forward":
+    if other_transformer(graph) not in (None, keep_metadata_as_text) or codegen._func_name != "forward":
         raise ValueError("on_generate_code or a renamed function changes its generated code")
     if type(codegen) is fx_graph.CodeGen:
         return None
@@ -67,8 +68,32 @@ def would_end_printed_text(key: str, value: object) -> bool:
     return os.environ.get("FX_GRAPH_SHOW_META") == "1" and '""' in f"{key}: {value}"
 
 
+@dataclasses.dataclass(frozen=True)
+class _Renaming:
+    rename: Callable[[str], str]
+    earlier: Transformer | None
+
+    def __call__(self, statements: list[str]) -> list[str]:
+        return [self.rename(statement) for statement in (self.earlier(statements) if self.earlier else statements)]
+
+
+def set_renaming(graph: fx.Graph, rename: Callable[[str], str]) -> None:
+    """Pass each generated statement through `rename`, after whatever else transforms the code."""
+    graph._codegen._body_transformer = _Renaming(rename, other_transformer(graph))
+
+
+def shows_public_names(graph: fx.Graph) -> bool:
+    return isinstance(graph._codegen._body_transformer, _Renaming)
+
+
+def other_transformer(graph: fx.Graph) -> Transformer | None:
+    """What transforms the generated code, apart from the renaming."""
+    transformer = graph._codegen._body_transformer
+    return transformer.earlier if isinstance(transformer, _Renaming) else transformer
+
+
 def guard_printed_metadata(graph: fx.Graph) -> None:
-    renaming: Any = graph._codegen._body_transformer if printing.shows_public_names(graph) else None
+    renaming: Any = graph._codegen._body_transformer if shows_public_names(graph) else None
     guard = keep_metadata_as_text
     graph._codegen._body_transformer = dataclasses.replace(renaming, earlier=guard) if renaming else guard
 

@@ -1,15 +1,16 @@
 """Making fake tensors: by torch's own route, or by stamping, which is twenty to a hundred times as fast."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from graphpickle._torch.tensors import make_subclass, set_lazy_bits
 
 FAKE_MODE_TYPES = (FakeTensorMode, getattr(fake_tensor, "CppFakeTensorMode", FakeTensorMode))
 _META = torch.device("meta")
@@ -31,8 +32,16 @@ def meta_storage(nbytes: Any) -> torch.UntypedStorage:
 
 def meta_view(storage: torch.UntypedStorage, dtype: torch.dtype, shape: Any, stride: Any, offset: Any) -> torch.Tensor:
     # set_ with the real shape would compare symbolic sizes, which is slow and adds guards. as_strided compares none.
-    empty = torch.empty(0, dtype=dtype, device=_META).set_(storage, 0, (0,), (1,))  # type: ignore[call-overload]
-    return empty.as_strided(shape, stride, offset)
+    return _without_elements(storage, dtype).as_strided(shape, stride, offset)
+
+
+def meta_bytes(nbytes: Any) -> torch.Tensor:
+    """A tensor without elements, on a new storage of this size."""
+    return _without_elements(meta_storage(nbytes), torch.uint8)
+
+
+def _without_elements(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=_META).set_(storage, 0, (0,), (1,))  # type: ignore[call-overload]
 
 
 def autograd_works_on(device: torch.device) -> bool:
@@ -60,24 +69,45 @@ def fake_maker(mode: Any) -> "PlainMaker":
     return Stamper(mode) if isinstance(mode, FakeTensorMode) and stamping_works() else PlainMaker(mode)
 
 
+class Prototype(NamedTuple):
+    """What the fake tensors of one layout, on storages of one size and device, have in common."""
+
+    meta: torch.Tensor
+    blank: torch.Tensor  # from meta_bytes(), for the size of the storage
+    device: torch.device
+
+
 class PlainMaker:
     """Fake tensors through the constructors and operators of the mode."""
 
     def __init__(self, mode: Any) -> None:
         self.mode = mode
+        self._holders: dict[int, torch.Tensor] = {}  # by the number of a storage: a tensor on it that has no elements
 
-    def on_new_storage(self, prototype: torch.Tensor) -> torch.Tensor:
-        """A meta tensor like the prototype, with a storage of its own."""
-        storage = meta_storage(prototype.untyped_storage().nbytes())
-        return meta_view(storage, prototype.dtype, prototype.shape, prototype.stride(), prototype.storage_offset())
+    def leaves(self, prototypes: Iterable[Prototype], storages: Iterable[int]) -> list[torch.Tensor]:
+        """A fake tensor like each prototype. Those with one number in `storages` share a storage."""
+        made = []
+        for (meta, blank, device), storage in zip(prototypes, storages, strict=True):
+            if storage not in self._holders:
+                self._holders[storage] = meta_bytes(blank.untyped_storage().nbytes())
+            own = meta_view(
+                self._holders[storage].untyped_storage(), meta.dtype, meta.shape, meta.stride(), meta.storage_offset()
+            )
+            set_lazy_bits(own, meta.is_conj(), meta.is_neg())
+            made.append(self.wrap(own, device))
+        return made
 
     def wrap(self, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
         if isinstance(self.mode, FakeTensorMode):
             return FakeTensor(self.mode, meta, device)
         return self.mode._make_fake_tensor(meta.detach(), device)
 
-    def view(self, base: torch.Tensor, meta: torch.Tensor, device: torch.device, geometry: Any) -> torch.Tensor:
-        """A tensor like `meta` whose `_base` is `base`. `geometry` is its shape, strides and offset."""
+    def view(self, base: torch.Tensor, leaf: list[torch.Tensor], geometry: Any) -> torch.Tensor:
+        """A tensor like the leaf whose `_base` is `base`. `geometry` is its shape, strides and offset.
+
+        The leaf comes in a list that may be emptied, since autograd checks that it holds the only reference.
+        """
+        (meta,) = leaf
         with self.mode:
             if base.is_conj():
                 base = base.conj()
@@ -101,9 +131,7 @@ class PlainMaker:
 
 
 class Stamper(PlainMaker):
-    """Copies a prototype for each storage, and a template's __dict__ for each tensor, with no symbolic arithmetic."""
-
-    on_new_storage = staticmethod(torch._lazy_clone)  # type: ignore[assignment]
+    """Makes shallow copies of prototypes, and of a template's __dict__. Neither takes any symbolic arithmetic."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
         super().__init__(mode)
@@ -115,30 +143,40 @@ class Stamper(PlainMaker):
             torch._C._set_warn_deprecated_on_mutable_data_ptr if unsafe else torch._C._set_throw_on_mutable_data_ptr
         )
 
-    def wrap(self, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
-        template = self._templates.get(device)
-        if template is None:
-            template = self._templates[device] = vars(FakeTensor(self.mode, torch.empty(0, device=_META), device))
-        fake = torch.Tensor._make_subclass(
-            FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device
-        )
-        fake.__dict__ = template.copy()
-        self._guard_data(fake)
-        return fake
+    def leaves(self, prototypes: Iterable[Prototype], storages: Iterable[int]) -> list[torch.Tensor]:
+        template: dict[str, Any] = {}
+        made: list[torch.Tensor] = []
+        last_device, move = None, torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+        holders, clone, guard = self._holders, torch._lazy_clone, self._guard_data
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # or the copies would share a version counter
+            for (meta, blank, device), storage in zip(prototypes, storages, strict=True):
+                holder = holders.get(storage)
+                if holder is None:
+                    holder = holders[storage] = clone(blank)
+                    guard(holder)
+                move(meta, holder)
+                if device is not last_device:
+                    template, last_device = self._template(device), device
+                fake = make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device)
+                fake.__dict__ = template.copy()
+                made.append(fake)
+        return made
 
-    def view(self, base: torch.Tensor, meta: torch.Tensor, device: torch.device, geometry: Any) -> torch.Tensor:
-        if base.dtype != meta.dtype or base.is_conj() or base.is_neg() or meta.is_conj() or meta.is_neg():
-            return super().view(base, meta, device, geometry)
-        with self._handover.giving(self.wrap(meta, device)):
-            return base.as_strided(*geometry)
+    def _template(self, device: torch.device) -> dict[str, Any]:
+        if device not in self._templates:
+            self._templates[device] = vars(FakeTensor(self.mode, torch.empty(0, device=_META), device))
+        return self._templates[device]
+
+    def view(self, base: torch.Tensor, leaf: list[torch.Tensor], geometry: Any) -> torch.Tensor:
+        if base.dtype != leaf[0].dtype or base.is_conj() or base.is_neg() or leaf[0].is_conj() or leaf[0].is_neg():
+            return super().view(base, leaf, geometry)
+        return self._handover.answer(leaf, base.as_strided, *geometry)
 
     def with_history(self, leaf: torch.Tensor) -> torch.Tensor:
         key = (leaf.device, leaf.dtype)
         if key not in self._roots:
             self._roots[key] = self.wrap(torch.empty((), dtype=leaf.dtype, device=_META), leaf.device).requires_grad_()
-        root = self._roots[key]
-        with self._handover.giving(leaf):
-            return root.clone()
+        return self._handover.answer([leaf], self._roots[key].clone)
 
 
 class _Handover(TorchDispatchMode):
@@ -148,18 +186,16 @@ class _Handover(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    @contextlib.contextmanager
-    def giving(self, result: torch.Tensor) -> Iterator[None]:
-        self._results = [result]
-        del result  # autograd checks that it holds the only reference
+    def answer(self, result: list[torch.Tensor], operator: Callable[..., torch.Tensor], *args: object) -> torch.Tensor:
+        self._result = result
         torch._C._push_on_torch_dispatch_stack(self)
         try:
-            yield
+            return operator(*args)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].fake_device if func is _DEVICE_QUERY else self._results.pop()
+        return args[0].fake_device if func is _DEVICE_QUERY else self._result.pop()
 
 
 @functools.cache
@@ -168,12 +204,17 @@ def stamping_works() -> bool:
     mode, cpu = FakeTensorMode(), torch.device("cpu")
 
     def outcome(maker: PlainMaker) -> object:
-        prototype = meta_view(meta_storage(24), torch.float32, (2, 3), (3, 1), 0)
-        meta = maker.on_new_storage(prototype)
-        base = maker.wrap(meta, cpu)
-        view = maker.view(base, meta.t(), cpu, ((3, 2), (1, 3), 0))
-        shared = [view.untyped_storage() is other.untyped_storage() for other in (base, prototype)]
-        return type(view), vars(base), view.stride(), view.device, view._base is base, shared
+        whole = meta_view(meta_storage(24), torch.float32, (2, 3), (3, 1), 0)
+        row = meta_view(meta_storage(24), torch.float32, (3,), (1,), 3)
+        base, other, *leaf = maker.leaves(
+            [Prototype(meta, meta_bytes(24), cpu) for meta in (whole, whole, row)], [0, 1, 0]
+        )
+        view = maker.view(base, leaf, ((3,), (1,), 3))
+        shared = [view.untyped_storage() is tensor.untyped_storage() for tensor in (base, other)]
+        before = other._version
+        torch.autograd.graph.increment_version(base)
+        geometry = view.shape, view.storage_offset(), other.stride(), other.untyped_storage().nbytes()
+        return type(view), vars(base), geometry, view.device, view._base is base, shared, other._version - before
 
     try:
         return outcome(Stamper(mode)) == outcome(PlainMaker(mode))

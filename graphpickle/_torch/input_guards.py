@@ -4,6 +4,8 @@ import ast
 import dis
 import inspect
 import math
+import re
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
@@ -48,6 +50,20 @@ def recover_guards(module: nn.Module, owner: fx.GraphModule | None) -> list[Guar
     return guards
 
 
+def guards_from_metadata(module: fx.GraphModule) -> list[Guard]:
+    """What .module() checks with a hook where it has no `_guards_fn`: fixed sizes and values, ranges and equalities."""
+    from torch.export._unlift import _get_input_guards_for_graph
+
+    inputs = module.graph.find_nodes(op="placeholder")
+    paths: Any = [(pytrees.SequenceKey(position),) for position in range(len(inputs))]
+    guards = _get_input_guards_for_graph(inputs, module.range_constraints, paths)  # type: ignore[arg-type]
+
+    def spelled(guard: str, name: Callable[[int], str]) -> str:
+        return re.sub(r"'[^']*'|\bL\[(\d+)\]", lambda found: name(int(found[1])) if found[1] else found[0], guard)
+
+    return [(spelled(g, "args[{}]".format), _MESSAGE + spelled(g, lambda i: inputs[i].name)) for g in guards]
+
+
 def _compile(guards: list[Guard]) -> Any:
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
@@ -78,3 +94,10 @@ class _InputRenamer(ast.NodeTransformer):
         if isinstance(node, ast.Name | ast.Subscript | ast.Attribute) and ast.unparse(node) in self._positions:
             return ast.parse(f"args[{self._positions[ast.unparse(node)]}]", mode="eval").body
         return self.generic_visit(node)
+
+
+def is_input_check(node: fx.Node) -> bool:
+    """Whether export added this node only to check its assumptions about the inputs."""
+    if node.op == "call_module":
+        return node.target == "_guards_fn"
+    return node.op == "call_function" and str(node.target) == "aten._assert_tensor_metadata.default"

@@ -37,12 +37,23 @@ def blank_state() -> dict[str, Any]:
     return state
 
 
-def split_state(state: dict[str, Any]) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """The plain attributes, and the tables of members and hooks; both less what blank_state() supplies."""
-    attributes = {name: state[name] for name, blank in _SCALARS.items() if state.get(name, blank) is not blank}
+def split_state(
+    state: dict[str, Any], cls: type, derived: tuple[str, ...]
+) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """The plain attributes, and the tables of members and hooks; both less what blank_state() or a load supplies."""
+    attributes, tables = {}, []
+    for name, blank in _SCALARS.items():
+        if state.get(name, blank) is not blank:
+            attributes[name] = state[name]
     for name in itertools.filterfalse(_NOT_COPIED.__contains__, state):
         attributes[name] = state[name]
-    return attributes, [(name, state[name]) for name in filter(state.get, CONTAINER_TYPES)]
+    for name in filter(state.get, CONTAINER_TYPES):
+        tables.append((name, state[name]))
+    for name in derived:
+        attributes.pop(name, None)
+    if cls is UnflattenedModule:  # torch wraps this method of the instance, only to hide it from Dynamo
+        attributes.pop("process_forward_inputs", None)
+    return attributes, tables
 
 
 @functools.lru_cache(maxsize=1024)
@@ -120,11 +131,6 @@ def member(module: nn.Module, name: str, missing: object) -> Any:
         if name in state[table]:
             return state[table][name]
     return missing
-
-
-def rebuilt_attributes(cls: type) -> tuple[str, ...]:
-    """Attributes with which torch wraps a method of the instance only to hide it from Dynamo."""
-    return ("process_forward_inputs",) if cls is UnflattenedModule else ()
 
 
 def names_recurrent_weights(state: dict[str, Any]) -> bool:

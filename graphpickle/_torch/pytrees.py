@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 
 TreeSpec = pytree.TreeSpec
 MappingKey = pytree.MappingKey
+SequenceKey = pytree.SequenceKey
 flatten = pytree.tree_flatten
 unflatten = pytree.tree_unflatten
 leaves_with_paths = pytree.tree_leaves_with_path

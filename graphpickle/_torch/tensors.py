@@ -1,6 +1,7 @@
 """Telling kinds of tensor apart, and reaching their memory."""
 
 import ctypes
+import operator
 import sys
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 make_subclass = torch.Tensor._make_subclass
 storage_identity = torch._C._storage_address  # type: ignore[attr-defined]
+_dispatch_keys, _raw_keys = torch._C._dispatch_keys, torch._C.DispatchKeySet.raw_repr
 
 # What FakeTensor itself keeps in __dict__: its mode, and memos of one trace.
 _MEMOS = ("nonzero", "item", "unique", "unique_consecutive", "nested_int")
@@ -34,11 +36,11 @@ def is_torchs_attribute(name: str) -> bool:
     return name in OWN_ATTRIBUTES or is_size_cache or name.startswith(_DYNAMO_PREFIXES)
 
 
-def dispatch_signature(tensor: torch.Tensor) -> int:
+def dispatch_signature(tensor: torch.Tensor, attributes: dict[str, object]) -> int:
     """Equal for tensors of one class that are of the same kind, and cheaper than asking each question."""
-    if tensor.__dict__.get("dispatch_keys") is not None and tensor.is_mkldnn:  # a fake one has the keys of any other
+    if attributes.get("dispatch_keys") is not None and tensor.is_mkldnn:  # a fake one has the keys of any other
         return -1
-    return torch._C._dispatch_keys(tensor).raw_repr()
+    return _raw_keys(_dispatch_keys(tensor))
 
 
 def classify(tensor: torch.Tensor) -> str:
@@ -77,18 +79,14 @@ def fake_mode_of(tensor: torch.Tensor) -> Any:
     return tensor.fake_mode if isinstance(tensor, FakeTensor) else torch._C._maybe_get_fake_mode(tensor)  # type: ignore[attr-defined]
 
 
-def has_symbolic_sizes(tensor: torch.Tensor) -> bool:
-    return tensor._has_symbolic_sizes_strides
+has_symbolic_sizes = operator.attrgetter("_has_symbolic_sizes_strides")
+base_of = operator.attrgetter("_base")
 
 
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
-def gradient_hooks(tensor: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Those of register_hook, and those of register_post_accumulate_grad_hook."""
+def gradient_hooks(tensor: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]] | None:
+    """Those of register_hook, and those of register_post_accumulate_grad_hook. None if it has neither."""
     if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
-        return (), ()
+        return None
     return tuple((tensor._backward_hooks or {}).values()), tuple((tensor._post_accumulate_grad_hooks or {}).values())
 
 

@@ -1,4 +1,8 @@
-"""One stored entry: a checksum, a signature, a header and a body."""
+"""The bytes of one cache entry: a checksum, a signature, a header and a body.
+
+An entry is a value that a user `put`, the result of an export or a compilation, or a manifest. As in ccache, a manifest
+lists what the stored results of one function depend on, and so leads to their names.
+"""
 
 import dataclasses
 import hashlib
@@ -10,9 +14,11 @@ import msgpack
 import xxhash
 
 MAGIC = b"GPCACHE1"
+SAVED = "graph"
+"""The kind of the entries that `put` writes. Only these can be overwritten with another value."""
 LABEL_LENGTH = 200
 HEAD_BYTES = 2048
-"""Enough of an entry's start to hold its whole header."""
+"""Reading this much of an entry is enough to get its whole header."""
 
 _PREFIX = struct.Struct("<8s16s32sH")  # magic, checksum, signature, length of the header
 _UNSIGNED = bytes(32)
@@ -24,7 +30,18 @@ class DamagedEntry(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What a listing shows. Times are seconds since the epoch."""
+    """One copy of a cache entry, as `GraphCache.entries` lists it. Times are seconds since the epoch.
+
+    Attributes:
+        name: The hash that the entry is stored under.
+        kind: "graph" for what `put` stored, "damaged" for an unreadable entry, or else what the cache keeps in it.
+        key: A label for people: the start of a string key, or the name of the model.
+        size: Its length in bytes.
+        created: When it was written.
+        expires: When it becomes a miss, or None for never.
+        last_used: When it was last read or written. None for a copy on a server.
+        shared: Whether this copy is on the server, and not in the local folder.
+    """
 
     name: str
     kind: str
@@ -37,16 +54,18 @@ class Entry:
 
     @property
     def expired(self) -> bool:
+        """Whether the time in `expires` has passed."""
         return self.expires is not None and self.expires <= time.time()
 
 
 def is_code(kind: str) -> bool:
-    """An entry of kind "compiled" holds code, and so does its index."""
+    """Whether loading such an entry can run code, so that it must be signed. That includes its manifest."""
     return kind.startswith("compiled")
 
 
-def is_index(kind: str) -> bool:
-    return kind.endswith(" index")
+def is_manifest(kind: str) -> bool:
+    """Release 0.1 stored manifests under the word "index"."""
+    return kind.endswith((" manifest", " index"))
 
 
 def entry_name(*parts: str) -> str:
@@ -55,6 +74,7 @@ def entry_name(*parts: str) -> str:
 
 
 def pack_entry(name: str, kind: str, key: str, body: bytes, ttl: float | None, signing_key: bytes | None) -> bytes:
+    """The bytes of a new entry. `key` is only a label for listings."""
     now = time.time()
     label = key[:LABEL_LENGTH].encode(errors="backslashreplace").decode()
     header = msgpack.packb([name, kind, label, len(body), now, None if ttl is None else now + ttl])
@@ -81,6 +101,7 @@ def read_header(name: str, head: bytes) -> Entry:
 
 
 def unpack_entry(name: str, data: bytes) -> tuple[Entry, bytes]:
+    """The header and the body. Raises DamagedEntry if the checksum is wrong. The signature is not checked."""
     entry = read_header(name, data)
     _, checksum, _, length = _PREFIX.unpack_from(data)
     if xxhash.xxh3_128_digest(memoryview(data)[_PREFIX.size :]) != checksum:
@@ -94,17 +115,22 @@ def is_signed(data: bytes, signing_key: bytes) -> bool:
     return hmac.compare_digest(signature, hmac.digest(signing_key, memoryview(data)[_PREFIX.size :], "sha256"))
 
 
+def version_of(head: bytes) -> bytes:
+    """Bytes that differ between any two writes of an entry: its checksum, which covers the time, and its signature."""
+    return head[: _PREFIX.size]
+
+
 def has_signature(data: bytes) -> bool:
     return _PREFIX.unpack_from(data)[2] != _UNSIGNED
 
 
 def signed_anew(data: bytes, signing_key: bytes | None) -> bytes:
-    """The same entry under another key's signature, or under none."""
+    """The same entry, signed with `signing_key` instead. None removes the signature."""
     return _with_prefix(data[_PREFIX.size :], _PREFIX.unpack_from(data)[3], signing_key)
 
 
 def listed(name: str, head: bytes, size: int) -> Entry:
-    """An entry for a listing, where a damaged one is shown too."""
+    """Like `read_header`, but a bad header or length gives an entry of kind "damaged" instead of an error."""
     try:
         entry = read_header(name, head)
     except DamagedEntry:

@@ -1,40 +1,51 @@
 """A cache's entries as one file.
 
-A pack is a magic number, then each entry as it was stored, with its name, its length and who signed it, and then a
-checksum of all that. Signatures travel unchanged and are checked on reading, as ever, so a pack gains no trust by
-being unpacked. Only a caller who says that it is trusted has its entries signed anew.
+The layout is a magic number, one record for each entry, and a checksum of the whole. A record holds the entry's name,
+signer and length, and then its stored bytes. Signatures are copied unchanged and checked when an entry is read, so
+unpacking does not make an entry trusted. Only `trust=True` signs the entries again, with the target cache's key.
 """
 
 import collections
 import contextlib
 import dataclasses
 import enum
+import io
 import os
 import shutil
 import struct
 import tempfile
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
 
 from graphpickle._format.files import PathLike, atomic_write, clean_path, file_errors
-from graphpickle.cache.entry import DamagedEntry, Entry, has_signature, is_code, is_index, signed_anew, unpack_entry
+from graphpickle._format.redaction import without_secrets
+from graphpickle._format.urls import RemoteFile, as_url
+from graphpickle.cache.entry import (
+    SAVED,
+    DamagedEntry,
+    Entry,
+    has_signature,
+    is_code,
+    is_manifest,
+    signed_anew,
+    unpack_entry,
+)
 from graphpickle.cache.keys.indexes import merge_indexes
-from graphpickle.cache.stores.store import Store
+from graphpickle.cache.stores.store import SET_THE_SECRET, Store
 from graphpickle.errors import Argument, CacheError, GraphPickleWarning, Phrase
 
 MAGIC = b"GPPACK1\n"
 
 _RECORD = struct.Struct("<32sBQ")  # name, signer, length
 _CHECKSUM_BYTES = 16
-_SET_THE_SECRET = "set GRAPHPICKLE_CACHE_SECRET"
+_COPY_BYTES = 16 << 20
 
 
 class _Signer(enum.IntEnum):
-    """What the packer found. Anyone can write this, so it counts for an entry only in a trusted pack."""
+    """The key with which the packing cache verified an entry. This byte can be forged, so only `trust=True` uses it."""
 
     UNKNOWN = 0
     OWNER = 1
@@ -42,17 +53,19 @@ class _Signer(enum.IntEnum):
 
 
 class _Caveat(enum.Enum):
+    """Why an entry was left out or is of limited use. The value completes the warning "N entries are ..."."""
+
     DAMAGED = "damaged, and left out. `graphpickle cache clear` removes such entries."
     EXPIRED = "expired, and left out. Warm the cache and pack it again."
     OWNERS_CODE = Phrase(
         "compiled code that only this folder's owner key has signed, which another cache leaves out. ",
-        f"To carry it, {_SET_THE_SECRET} before warming the cache, or unpack with ",
+        f"To carry it, {SET_THE_SECRET} before warming the cache, or unpack with ",
         Argument("trust", True),
         ".",
     )
     FOREIGN_CODE = Phrase(
         "compiled code that no secret has signed, and left out. ",
-        f"To carry it, {_SET_THE_SECRET} before warming the cache, or, if the pack may run code here, pass ",
+        f"To carry it, {SET_THE_SECRET} before warming the cache, or, if the pack may run code here, pass ",
         Argument("trust", True),
         ".",
     )
@@ -62,8 +75,8 @@ class _Caveat(enum.Enum):
         Argument("trust", True),
         ".",
     )
-    DISPLACES = f"left out, so as not to lose signed entries that are here. To combine them, {_SET_THE_SECRET}."
-    NOT_SHARED = f"compiled code, kept in the local folder only. To send it to the server, {_SET_THE_SECRET}."
+    DISPLACES = f"left out, so as not to lose signed entries that are here. To combine them, {SET_THE_SECRET}."
+    NOT_SHARED = f"compiled code, kept in the local folder only. To send it to the server, {SET_THE_SECRET}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +87,13 @@ class _Packed:
 
 
 def pack(store: Store, path: PathLike, local_only: bool) -> int:
-    """Write the store's entries to a file. Returns how many."""
+    """`GraphCache.pack`: write the store's unexpired entries to a file, and return how many."""
     listing = [entry for entry in store.entries(local_only) if not entry.expired]
-    # A reader takes the local copy of an entry, but both copies of an index.
+    # One copy of an entry is enough, but the local and the server's manifest may list different results.
     local = {entry.name for entry in listing if not entry.shared}
-    listing = [entry for entry in listing if not (entry.shared and entry.name in local) or is_index(entry.kind)]
-    # The least recently used come first, to keep that order, and an index comes after the entries that it leads to.
-    listing = sorted(reversed(listing), key=lambda entry: is_index(entry.kind))
+    listing = [entry for entry in listing if not (entry.shared and entry.name in local) or is_manifest(entry.kind)]
+    # Oldest first, so that unpacking keeps the order of eviction. Manifests follow the results that they list.
+    listing = sorted(reversed(listing), key=lambda entry: is_manifest(entry.kind))
     caveats: collections.Counter[_Caveat] = collections.Counter()
     names, checksum = set(), xxhash.xxh3_128(MAGIC)
     with atomic_write(path) as file:
@@ -106,26 +119,25 @@ def pack(store: Store, path: PathLike, local_only: bool) -> int:
 
 
 def unpack(store: Store, path: PathLike, trust: bool, local_only: bool) -> int:
-    """Add a pack's entries to the store. Returns how many. A damaged pack adds none."""
-    named = clean_path(path)
-    if trust and not store.signing_key("compiled"):
-        raise CacheError(
-            f"cannot sign the pack's entries: {store.folder.path} is not a private folder of this user",
-            remedy=f"Use a folder that only you can write to, or {_SET_THE_SECRET}.",
-        )
+    """`GraphCache.unpack`: add a pack's entries to the store, and return how many. A damaged pack adds none."""
+    named = without_secrets(as_url(path) or str(clean_path(path)))
+    if trust and not store.has_secret and (obstacle := store.why_no_owner_key()):
+        raise CacheError(f"cannot sign the pack's entries: {obstacle}")
     caveats: collections.Counter[_Caveat] = collections.Counter()
     names = set()
-    with _open_seekable(named) as file:
+    with _open_seekable(path) as file:
         size = sum({packed.entry.name: len(packed.data) for packed in _read(file, named)}.values())
         if size > store.folder.max_bytes and (local_only or not store.shared):
             problem = f"the pack holds {size:,} bytes, and the cache's max_bytes is {store.folder.max_bytes:,}"
-            raise CacheError(problem, remedy="Open the cache with a higher max_bytes.", path=str(named))
+            raise CacheError(problem, remedy="Open the cache with a higher max_bytes.", path=named)
         for packed in _read(file, named):
             entry, data = packed.entry, _signed_for(store, packed, trust)
             if caveat := _objection(store, packed, data) or _add(store, entry, data, local_only):
                 caveats[caveat] += 1
                 continue
             names.add(entry.name)
+            if has_signature(data) and (store.has_secret or not store.is_authentic(entry.kind, data)):
+                store.folder.open_to_readers(entry.name)  # It is signed with a secret, which other users may have.
             if store.shared and not local_only and not store.shares(entry.kind):
                 caveats[_Caveat.NOT_SHARED] += 1
     _warn(caveats)
@@ -139,18 +151,18 @@ def _signer(store: Store, entry: Entry, data: bytes) -> _Signer:
 
 
 def _signed_for(store: Store, packed: _Packed, trust: bool) -> bytes:
-    """The entry with the signature that it is to have in this store."""
+    """The entry's bytes as this store should keep them: signed again, unsigned, or unchanged."""
     kind, data = packed.entry.kind, packed.data
-    # Graphs are signed only with a secret, and hold no code. Anything else needs the packer's word as well.
-    if trust and (packed.signer is not _Signer.UNKNOWN or kind == "graph") and (key := store.signing_key(kind)):
+    # What `put` stored holds no code, and is often unsigned. Any other entry is signed only if the packer verified it.
+    if trust and (packed.signer is not _Signer.UNKNOWN or kind == SAVED) and (key := store.signing_key(kind)):
         return signed_anew(data, key)
     if packed.signer is _Signer.OWNER and not store.is_authentic(kind, data):
-        return signed_anew(data, None)  # Nobody here will ever have that key.
+        return signed_anew(data, None)  # Another folder's owner key can never be checked here.
     return data
 
 
 def _objection(store: Store, packed: _Packed, data: bytes) -> _Caveat | None:
-    """Without the secret at hand, a signed entry is let in for a later reader, who has it, to check."""
+    """Why to leave the entry out, or None. A store with no secret accepts signed entries, for readers to check."""
     if packed.entry.expired:
         return _Caveat.EXPIRED
     if store.has_secret and not store.is_authentic(packed.entry.kind, data):
@@ -161,12 +173,13 @@ def _objection(store: Store, packed: _Packed, data: bytes) -> _Caveat | None:
 
 
 def _add(store: Store, entry: Entry, data: bytes, local_only: bool) -> _Caveat | None:
+    """Store one entry, merging a manifest with the existing one. Returns the reason if it is left out."""
     with store.folder.lock(entry.name):
         present = [copy for copy in _copies_here(store, entry, local_only) if copy != data]
         authentic = [store.is_authentic(entry.kind, copy) for copy in [*present, data]]
-        if present and is_index(entry.kind):
+        if present and is_manifest(entry.kind):
             if any(has_signature(copy) and not known for copy, known in zip([*present, data], authentic, strict=True)):
-                return _Caveat.DISPLACES  # Merging would need the key behind that signature.
+                return _Caveat.DISPLACES  # The merged manifest could not be signed with that secret.
             if is_code(entry.kind) and not all(authentic):
                 return _Caveat.DISPLACES
             body = merge_indexes(*(unpack_entry(entry.name, copy)[1] for copy in [*present, data]))
@@ -178,7 +191,7 @@ def _add(store: Store, entry: Entry, data: bytes, local_only: bool) -> _Caveat |
 
 
 def _copies_here(store: Store, entry: Entry, local_only: bool) -> Iterator[bytes]:
-    """The store's own whole and live copies of an entry, other than those that its secret rules out."""
+    """The copies of an entry that the store already has, less those that are damaged, expired or wrongly signed."""
     places = [False, True] if store.shares(entry.kind) and not local_only else [False]
     for shared in places:
         data = store.fetch(dataclasses.replace(entry, shared=shared))
@@ -189,24 +202,29 @@ def _copies_here(store: Store, entry: Entry, local_only: bool) -> Iterator[bytes
 
 
 @contextlib.contextmanager
-def _open_seekable(path: Path) -> Iterator[BinaryIO]:
-    """A pack is read twice, first to check it, so one from a pipe is copied."""
+def _open_seekable(path: PathLike) -> Iterator[BinaryIO]:
+    """A pack is read twice, first to check it, so one from a pipe or a URL is copied to a temporary file."""
+    url = as_url(path)
     with contextlib.ExitStack() as stack:
-        with file_errors("read", path):
-            file: BinaryIO = stack.enter_context(open(path, "rb"))
-            if not file.seekable():
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
+        with file_errors("read", url or clean_path(path)):
+            file: BinaryIO
+            if url:
+                file = stack.enter_context(io.BufferedReader(RemoteFile(url)))
+            else:
+                file = stack.enter_context(open(clean_path(path), "rb"))
+            if url or not file.seekable():
+                source, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(source, file, _COPY_BYTES)
         yield file
 
 
-def _read(file: BinaryIO, path: Path) -> Iterator[_Packed]:
+def _read(file: BinaryIO, path: str) -> Iterator[_Packed]:
     with file_errors("read", path):
         end = file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
         file.seek(0)
         if file.read(len(MAGIC)) != MAGIC:
             remedy = "Name a file that `graphpickle cache pack` wrote."
-            raise CacheError(f"{str(path)!r} is not a pack of cache entries", remedy=remedy, path=str(path))
+            raise CacheError(f"{path!r} is not a pack of cache entries", remedy=remedy, path=path)
         checksum = xxhash.xxh3_128(MAGIC)
         try:
             while file.tell() < end:
@@ -222,7 +240,7 @@ def _read(file: BinaryIO, path: Path) -> Iterator[_Packed]:
                 raise DamagedEntry("its checksum does not match")
         except (DamagedEntry, struct.error, ValueError) as error:
             remedy = "Copy it again from its source, or pack it again."
-            raise CacheError(f"the pack {str(path)!r} is damaged", remedy=remedy, path=str(path)) from error
+            raise CacheError(f"the pack {path!r} is damaged", remedy=remedy, path=path) from error
 
 
 def _warn(caveats: collections.Counter[_Caveat]) -> None:

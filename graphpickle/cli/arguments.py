@@ -5,8 +5,8 @@ import ast
 import dataclasses
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from graphpickle._version import __version__
 from graphpickle.errors import UsageError
@@ -16,6 +16,9 @@ FILE_FORMATS = ("gpk", "pt2", "safetensors", "ff")
 IMAGE_FORMATS = ("svg", "png", "pdf", "dot")
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b?")
+_MOST_PATHS_SHOWN = 5
+
+T = TypeVar("T")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,10 +31,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="graphpickle", description="Inspect, check, compare, draw and convert saved FX graphs.")
+    summary = "Run programs with a warm start, look after their cache, and inspect, convert or compile saved FX graphs."
+    parser = _Parser(prog="graphpickle", description=summary)
     parser.add_argument("--version", action="version", version=f"graphpickle {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for define in (_inspect, _verify, _diff, _source, _draw, _convert, _compile, _cache, _run):
+    for define in (_inspect, _verify, _diff, _source, _draw, _convert, _compile, _machine, _cache, _run):
         define(commands)
     own, program = _split_program(list(sys.argv[1:] if argv is None else argv))
     arguments = parser.parse_args(own)
@@ -44,6 +48,25 @@ def device_targets(arguments: argparse.Namespace) -> list[str]:
     """The devices that `--device` moves things to."""
     device = arguments.device
     return list(device.values()) if isinstance(device, dict) else [] if device is None else [device]
+
+
+def choose_graph(graphs: Mapping[str, T], path: str | None) -> T:
+    """The graph that `--graph` names. Without that flag, the only graph that is not inside another."""
+    if not graphs:
+        raise UsageError(
+            "the payload holds no graph that this can use", remedy="Run `graphpickle inspect` to see what it holds."
+        )
+    if path is None:
+        first, *others = graphs
+        if all(other.startswith(f"{first}.") for other in others):
+            return graphs[first]
+    for spelling in (path, f"root.{path}", f"root{path}") if path is not None else ():
+        if spelling in graphs:
+            return graphs[spelling]
+    problem = "the payload holds several graphs" if path is None else f"the payload has no graph {path!r}"
+    paths = ", ".join(list(graphs)[:_MOST_PATHS_SHOWN])
+    more = ", or another that `graphpickle inspect` lists" if len(graphs) > _MOST_PATHS_SHOWN else ""
+    raise UsageError(problem, remedy=f"Pass --graph with one of {paths}{more}.")
 
 
 def _command(commands: Any, name: str, summary: str, details: str = "") -> argparse.ArgumentParser:
@@ -93,15 +116,12 @@ def _draw(commands: Any) -> None:
 
 
 def _convert(commands: Any) -> None:
-    details = (
-        "The files' endings choose the formats: .gpk, .pt2, .safetensors or, for OUT alone, .ff. "
-        "Reading a .pt2 trusts it: torch.export.load can run code that the file holds."
-    )
+    details = "The files' endings choose the formats: .gpk, .pt2, .safetensors or, for OUT alone, .ff."
     parser = _command(commands, "convert", "change a payload's device, compression, weights or format", details)
     parser.add_argument("input", metavar="IN")
     parser.add_argument("output", metavar="OUT")
     parser.add_argument("--to", type=_word, choices=FILE_FORMATS, help="the format, if the name of OUT does not say")
-    _add_weights(parser)
+    _add_sources(parser)
     tensors = parser.add_mutually_exclusive_group()
     tensors.add_argument("--tensors", type=_word, choices=TENSOR_MODES, help="which tensor data OUT holds")
     for flag, mode in (("--drop-weights", "external"), ("--fake", "fake")):
@@ -113,24 +133,31 @@ def _convert(commands: Any) -> None:
 
 
 def _compile(commands: Any) -> None:
-    details = "IN is a payload or a .pt2, which reading trusts. Kernels that it has for other machines are kept."
-    parser = _command(commands, "compile", "add kernels for this machine to an exported program", details)
+    details = "IN is a payload or a .pt2. Kernels that it has for other machines are kept."
+    parser = _command(commands, "compile", "add kernels to an exported program", details)
     parser.add_argument("input", metavar="IN")
     parser.add_argument("output", metavar="OUT")
     option = "an option of Inductor, such as max_autotune=true; repeatable"
     parser.add_argument("--option", action="append", type=_option, default=[], metavar="NAME=VALUE", help=option)
+    target = "build for the machine on which `graphpickle machine` printed this, instead of this one; repeatable"
+    parser.add_argument("--target", action="append", default=[], metavar="FILE", help=target)
     parser.set_defaults(tensors=None)
-    _add_weights(parser)
+    _add_sources(parser)
     _add_compress(parser)
     _add_loading(parser)
 
 
+def _machine(commands: Any) -> None:
+    _command(commands, "machine", "describe this machine as JSON", "`compile --target` builds for such a description.")
+
+
 def _cache(commands: Any) -> None:
-    actions = _command(commands, "cache", "list, measure, empty or pack a cache").add_subparsers(
+    actions = _command(commands, "cache", "list, check, measure, empty or pack a cache").add_subparsers(
         dest="action", required=True, metavar="ACTION"
     )
     for action, summary in (
         ("list", "list the entries, most recently used first"),
+        ("check", "say whether the compiled entries of a cache or a pack fit this machine"),
         ("stats", "count the entries and their bytes"),
         ("prune", "remove expired and damaged entries"),
         ("clear", "remove every entry"),
@@ -144,6 +171,7 @@ def _cache(commands: Any) -> None:
             signing = "sign the entries as this cache's own; they may then run code here"
             parser.add_argument("--trust", action="store_true", help=signing)
         location = "a folder or URL (default: $GRAPHPICKLE_CACHE, else the user's cache folder)"
+        location = f"a pack, or {location}" if action == "check" else location
         parser.add_argument("location", metavar="LOCATION", nargs="?", help=location)
         parser.add_argument("--cache", metavar="LOCATION", help="the same as LOCATION")
         parser.add_argument("--local-only", action="store_true", help="for a URL: only the folder in front of it")
@@ -156,11 +184,15 @@ def _cache(commands: Any) -> None:
 
 def _run(commands: Any) -> None:
     details = "Every torch.compile in the program and in its workers goes through the cache."
-    parser = _command(commands, "run", "run a Python program with a warm start", details)
-    parser.usage = "graphpickle run [--cache LOCATION] [--strict] [--verify] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser = _command(commands, "run", "run a program with a warm start", details)
+    parser.usage = "graphpickle run [FLAGS] (SCRIPT | -m MODULE | -c CODE | COMMAND) [ARGS ...]"
     location = "a folder or URL (default: $GRAPHPICKLE_CACHE, else the user's cache folder)"
     parser.add_argument("--cache", metavar="LOCATION", help=location)
-    parser.add_argument("--strict", action="store_true", help="fail with the reason, instead of compiling anything")
+    on_miss = "compile and store the result (default), run the call uncompiled, or fail with the reason"
+    parser.add_argument("--on-miss", type=_word, choices=("build", "eager", "raise"), help=on_miss)
+    parser.add_argument("--strict", action="store_true", help="--on-miss raise")
+    parser.add_argument("--explain", action="store_true", help="print each miss and its reason as it happens")
+    parser.add_argument("--report", metavar="FILE", help="keep the hits, misses and seconds saved in this JSON file")
     parser.add_argument("--verify", action="store_true", help="compare every hit with a fresh trace")
 
 
@@ -170,9 +202,9 @@ def _split_program(words: list[str]) -> tuple[list[str], list[str]]:
     while words[:1] == ["run"] and end < len(words):
         if words[end] == "--":
             return words[:end], words[end + 1 :]
-        if not words[end].startswith("-") or words[end].startswith("-m"):
+        if not words[end].startswith("--") and words[end] != "-h":  # Other flags with one dash are Python's.
             return words[:end], words[end:]
-        end += 2 if words[end] == "--cache" else 1
+        end += 2 if words[end] in ("--cache", "--on-miss", "--report") else 1
     return words, []
 
 
@@ -189,9 +221,13 @@ def _add_loading(parser: argparse.ArgumentParser, fake_help: str = "") -> None:
     _add_limit(parser)
 
 
-def _add_weights(parser: argparse.ArgumentParser) -> None:
+def _add_sources(parser: argparse.ArgumentParser) -> None:
     summary = "take the weights from this safetensors file, index of shards, or model's folder"
     parser.add_argument("--weights", metavar="PATH", help=summary)
+    ignore = "ignore these keys of the weights, such as 'head.*', even if tracing may have folded them; repeatable"
+    parser.add_argument("--ignore-key", action="extend", type=_names, default=[], metavar="PATTERN", help=ignore)
+    unchecked = "let a .pt2 run its own code, as torch.export.load does; --trust does not limit that"
+    parser.add_argument("--trust-pt2", action="store_true", help=unchecked)
 
 
 def _add_compress(parser: argparse.ArgumentParser) -> None:

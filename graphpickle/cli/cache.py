@@ -5,10 +5,13 @@ import collections
 import dataclasses
 import os
 import sys
+import tempfile
 import time
 from typing import Any
 
 from graphpickle._format.files import clean_path
+from graphpickle._format.redaction import without_secrets
+from graphpickle._format.urls import as_url
 from graphpickle.cache.entry import Entry
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.cli import terminal
@@ -17,6 +20,8 @@ from graphpickle.tools.summary.text import Section, counted, size_text
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.action == "check":
+        return _check(_location(arguments), arguments.local_only)
     cache, local_only = _open(_location(arguments), may_be_new=arguments.action == "unpack"), arguments.local_only
     if arguments.action == "list":
         _list(cache, cache.entries(local_only=local_only), arguments.json)
@@ -26,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
         is_output = _is_standard_output(arguments.file)
         count = cache.pack(arguments.file, local_only=local_only)
         if not is_output:
-            terminal.say(f"Packed {_entries(count)} from {cache.location} into {arguments.file}.")
+            terminal.say(f"Packed {_entries(count)} from {cache.location} into {without_secrets(arguments.file)}.")
     elif arguments.action == "unpack":
         count = cache.unpack(arguments.file, trust=arguments.trust, local_only=local_only)
         terminal.say(f"Unpacked {_entries(count)} into {cache.location}.")
@@ -46,13 +51,37 @@ def _location(arguments: argparse.Namespace) -> str | None:
 
 
 def _open(location: str | None, may_be_new: bool) -> GraphCache:
-    """GraphCache would make a mistyped folder, and report that it is empty."""
-    folder = location.strip() if location and "://" not in location else ""
+    """A folder that does not exist is an error here. GraphCache would make it, and report that it is empty."""
+    folder = location.strip() if location and not as_url(location) else ""
     if folder and not may_be_new and not clean_path(folder).is_dir():
         remedy = "Check the path, or leave it out for the default."
-        raise CacheError(f"there is no cache folder {location!r}", remedy=remedy, path=location)
+        raise CacheError(f"there is no cache folder {without_secrets(folder)!r}", remedy=remedy)
     # The folder does not record its users' max_bytes, and the default could be far below it.
     return GraphCache(location, max_bytes=sys.maxsize)
+
+
+def _check(location: str | None, local_only: bool) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        if location and _is_pack(location):
+            cache = GraphCache(scratch, max_bytes=sys.maxsize)
+            cache.unpack(location, trust=True)  # Nothing in it is run.
+        else:
+            cache = _open(location, may_be_new=False)
+        fits = cache.check(local_only=local_only)
+    rows = [(fit.label, "; ".join(fit.problems) or "fits") for fit in fits]
+    count = sum(not fit.problems for fit in fits)
+    title = f"{count} of {counted(len(fits), 'compiled function', 'compiled functions')} fit this machine"
+    terminal.show_tables([Section(title if fits else "There are no compiled entries", ("function", "fit"), rows)])
+    return 0 if count else 1
+
+
+def _is_pack(location: str) -> bool:
+    url = as_url(location)
+    return (
+        url.lower().startswith("http") or url.lower().endswith(".pack")
+        if url
+        else clean_path(location.strip()).is_file()
+    )
 
 
 def _is_standard_output(path: str) -> bool:

@@ -3,6 +3,7 @@
 import argparse
 import warnings
 
+from graphpickle._format.redaction import without_secrets
 from graphpickle.cli import terminal
 from graphpickle.cli.loading import payload_file
 from graphpickle.errors import MetadataWarning, Phrase, UsageError
@@ -13,8 +14,8 @@ def run(arguments: argparse.Namespace) -> int:
     with payload_file(arguments.a, arguments) as a, payload_file(arguments.b, arguments) as b:
         lines = []
         if a.lacks_weights != b.lacks_weights and not arguments.fake:
-            without, other = (a, b) if a.lacks_weights else (b, a)
-            lines.append(f"weights: {without.name} leaves them out, and {other.name} does not")
+            without, other = (without_secrets(file.name) for file in ((a, b) if a.lacks_weights else (b, a)))
+            lines.append(f"weights: {without} leaves them out, and {other} does not")
         with warnings.catch_warnings(record=True) as caught:
             loaded = [file.load(meta=arguments.meta, fake=arguments.fake or bool(lines)) for file in (a, b)]
     lines += differences(*loaded, meta=arguments.meta)

@@ -2,8 +2,7 @@
 
 import argparse
 
-from graphpickle.cli.arguments import IMAGE_FORMATS
-from graphpickle.cli.choosing import choose_graph
+from graphpickle.cli.arguments import IMAGE_FORMATS, choose_graph
 from graphpickle.cli.files import open_input, open_output, output_format, require_other_file
 from graphpickle.tools.drawing.picture import draw
 from graphpickle.tools.summary.graphs import saved_graphs

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from graphpickle._format.files import atomic_write, clean_path, file_errors
-from graphpickle._format.urls import RemoteFile, as_url, without_secrets
+from graphpickle._format.redaction import without_secrets
+from graphpickle._format.urls import RemoteFile, as_url
 from graphpickle.cli.remedies import about
 from graphpickle.errors import UsageError
 

@@ -30,9 +30,10 @@ class PayloadFile:
         self.lacks_weights = bool(self.weights.left_out)
 
     def load(self, **settings: Any) -> Any:
-        """Weights that the payload leaves out are zeros, unless `state_dict` or `fake` is given."""
+        """Weights that the payload leaves out are zeros, unless `settings` supply them or make them fake."""
         arguments = self._arguments
-        if self.lacks_weights and not settings.get("fake") and settings.get("state_dict") is None:
+        are_fake = settings.get("fake") or settings.get("real_constants")
+        if self.lacks_weights and not are_fake and settings.get("state_dict") is None:
             settings["state_dict"] = self.weights.zeros()
         if (settings.get("fake") or self.weights.are_fake()) and self._involves_npu():
             register_fake_npu()  # it lasts for the process, which is the command's own
@@ -40,7 +41,8 @@ class PayloadFile:
         with about(self.name), terminal.progress_bar(f"reading {self.name}") as progress:
             chosen = {"device": arguments.device, "trusted": arguments.trust, "limits": arguments.limits}
             chosen |= {"native": arguments.native, "plain_containers": arguments.plain_containers}
-            return load(self._file, progress=progress, **chosen, **settings)
+            # The command runs no graph, whatever rank its environment names, and a graph that it saves stays pinned.
+            return load(self._file, progress=progress, any_rank=True, **(chosen | settings))
 
     def load_for_text(self, *, meta: bool, fake: bool) -> Any:
         """Text holds no weights but may hold constants, so the data is mapped, to be read only where needed."""

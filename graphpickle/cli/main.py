@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from graphpickle.cli import terminal
 from graphpickle.cli.arguments import parse
-from graphpickle.cli.remedies import explain
+from graphpickle.cli.remedies import explain, is_debugging
 from graphpickle.errors import GraphPickleWarning
 
 ERROR = 2
@@ -22,9 +22,14 @@ _CLOSED_PIPE = 141  # what a shell reports for SIGPIPE, which not every platform
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """The `graphpickle` command. Returns its exit status."""
+    """The `graphpickle` command. Returns its exit status. `argv` defaults to the process's arguments."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    with _without_closed_streams(), terminal.hiding_secrets_of(sys.argv[1:] if argv is None else argv):
+        return _run_and_report(argv)
+
+
+def _run_and_report(argv: Sequence[str] | None) -> int:
     try:
         with _ending_cleanly(), _warnings_as_lines():
             status = _run(argv)
@@ -38,9 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             _drop_unwritable_output()
         if isinstance(error, BrokenPipeError) or isinstance(error.__cause__, BrokenPipeError):
             return _CLOSED_PIPE
-        if os.environ.get("GRAPHPICKLE_DEBUG"):
+        if is_debugging():
             for line in traceback.format_exc().splitlines():
-                print(terminal.printable(line), file=sys.stderr)
+                print(terminal.harmless(line), file=sys.stderr)
         terminal.report("error", *explain(error))
         return ERROR
 
@@ -55,10 +60,21 @@ def _run(argv: Sequence[str] | None) -> int:
 
 
 @contextlib.contextmanager
+def _without_closed_streams() -> Iterator[None]:
+    """A stream that was closed at the start is None, and `print(file=None)` would send errors to standard output."""
+    with contextlib.ExitStack() as stack:
+        for stream, redirect in ((sys.stdout, contextlib.redirect_stdout), (sys.stderr, contextlib.redirect_stderr)):
+            if stream is None:
+                stack.enter_context(redirect(stack.enter_context(open(os.devnull, "w", errors="ignore"))))
+        yield
+
+
+@contextlib.contextmanager
 def _ending_cleanly() -> Iterator[None]:
     """`kill` unwinds as Ctrl-C does, so that no temporary file stays behind."""
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
+        is_ignored = signal.getsignal(signal.SIGTERM) is signal.SIG_IGN  # The program of `run` inherits that.
+        if threading.current_thread() is threading.main_thread() and not is_ignored:
             previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             stack.callback(signal.signal, signal.SIGTERM, previous)
         yield

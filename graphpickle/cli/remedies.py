@@ -1,13 +1,11 @@
 """Errors in a line or two, whose remedies name the command's flags instead of Python arguments."""
 
 import contextlib
-import os
 import shlex
 from collections.abc import Iterator
 
 from graphpickle.errors import (
     Argument,
-    ForeignPayloadError,
     GraphPickleError,
     GraphPickleWarning,
     InPython,
@@ -15,14 +13,19 @@ from graphpickle.errors import (
     PayloadError,
     Phrase,
     StateDictError,
+    UsageError,
 )
+from graphpickle.switches import is_on
 
 _MOST_LISTED = 3
 _FLAGS = {
     "compression_level": "--level",
     "device": "--device",
+    "ignore_keys": "--ignore-key",
     "limits": "--limit",
+    "on_miss": "--on-miss",
     "state_dict": "--weights",
+    "target": "--target",
     "trusted": "--trust",
 }
 _SWITCHES = {
@@ -32,7 +35,17 @@ _SWITCHES = {
     Argument("plain_containers", True): "--plain-containers",
     Argument("strict", False): "--inexact",
     Argument("trust", True): "--trust",
+    Argument("trust_pt2", True): "--trust-pt2",
+    Argument("verify", True): "--verify",
 }
+
+
+def is_debugging() -> bool:
+    """Whether to show tracebacks and whole lists. A doubtful setting counts as on, so as not to hide another error."""
+    try:
+        return is_on("GRAPHPICKLE_DEBUG")
+    except UsageError:
+        return True
 
 
 @contextlib.contextmanager
@@ -46,16 +59,21 @@ def about(name: str) -> Iterator[None]:
 
 
 def explain(error: Exception) -> list[str]:
+    """The lines to print for an error or a warning."""
     if isinstance(error, GraphPickleError):
-        first, *rest = _condensed(_lines(_message(error)))
+        first, *rest = _condensed(with_flags(_message(error)).split("\n"))
         return [f"{vars(error)['file_name']}: {first}" if "file_name" in vars(error) else first, *rest]
     if isinstance(error, GraphPickleWarning):
-        return _condensed(_lines(error.args[0]))
+        return _condensed(with_flags(error.args[0]).split("\n"))
     if isinstance(error, MemoryError):
         return ["out of memory. Close other programs, or leave the weights out with --fake."]
     if isinstance(error, OSError):
         return [f"{error}. Check the files, and where the output goes."]
     return [first_line(error), "Set GRAPHPICKLE_DEBUG=1 to see where this came from."]
+
+
+def with_flags(text: str) -> str:
+    return text.worded(_as_flags) if isinstance(text, Phrase) else text
 
 
 def first_line(error: BaseException) -> str:
@@ -67,7 +85,7 @@ def first_line(error: BaseException) -> str:
 def _message(error: GraphPickleError) -> str:
     details, remedy = error.details, _remedy(error)
     # It lists its details on one line.
-    if isinstance(error, StateDictError) and not os.environ.get("GRAPHPICKLE_DEBUG"):
+    if isinstance(error, StateDictError) and not is_debugging():
         details = _shortened(details)
     return error.message(details, remedy)
 
@@ -75,7 +93,7 @@ def _message(error: GraphPickleError) -> str:
 def _condensed(lines: list[str]) -> list[str]:
     """A heading, indented details and a remedy become two lines."""
     details = [line.strip() for line in lines[1:] if line.startswith(" ")]
-    if not details or os.environ.get("GRAPHPICKLE_DEBUG"):
+    if not details or is_debugging():
         return lines
     return [f"{lines[0]} {'; '.join(_shortened(details))}.", *(line for line in lines[1:] if not line.startswith(" "))]
 
@@ -87,9 +105,7 @@ def _shortened(details: list[str]) -> list[str]:
 
 def _remedy(error: GraphPickleError) -> str:
     """Where the command has a better one than the library's."""
-    if isinstance(error, ForeignPayloadError) and error.kind == "pt2":
-        return "If you trust it, run `graphpickle convert FILE.pt2 FILE.gpk`."
-    if isinstance(error, StateDictError) and error.details:
+    if isinstance(error, StateDictError) and error.details and "ignore_keys" not in error.remedy:
         return "Pass the weights that belong to this model."
     if isinstance(error, MissingNameError):
         is_container = Argument("plain_containers", True) in getattr(error.remedy, "parts", ())
@@ -98,10 +114,6 @@ def _remedy(error: GraphPickleError) -> str:
             "if it registers an operator, or load with the torch that saved it."
         ) + (" For an input or output class, --plain-containers will do." if is_container else "")
     return error.remedy
-
-
-def _lines(text: str) -> list[str]:
-    return (text.worded(_as_flags) if isinstance(text, Phrase) else text).split("\n")
 
 
 def _as_flags(part: Argument | InPython) -> str:

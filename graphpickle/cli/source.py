@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from graphpickle.cli import terminal
-from graphpickle.cli.choosing import choose_graph
+from graphpickle.cli.arguments import choose_graph
 from graphpickle.cli.files import open_output, require_other_file
 from graphpickle.cli.loading import graphs_in, payload_file
 from graphpickle.tools.source.writer import to_source

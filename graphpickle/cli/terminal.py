@@ -1,12 +1,34 @@
 """What commands print: rich tables and progress bars on a terminal, plain text elsewhere. No text is markup."""
 
 import contextlib
+import contextvars
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
+from graphpickle._format.redaction import hide_secrets, printable
 from graphpickle.options import Progress
-from graphpickle.tools.summary.text import Section, plain_text, printable
+
+if TYPE_CHECKING:
+    from graphpickle.tools.summary.text import Section
+
+_words: contextvars.ContextVar[Sequence[str]] = contextvars.ContextVar("words", default=())
+
+
+@contextlib.contextmanager
+def hiding_secrets_of(words: Sequence[str]) -> Iterator[None]:
+    """The words of the command line. A message may quote part of a URL among them, or one that holds a space."""
+    token = _words.set(words)
+    try:
+        yield
+    finally:
+        _words.reset(token)
+
+
+def harmless(text: str) -> str:
+    """For all that goes to stderr: no secret of a URL, and nothing that a terminal would act on."""
+    return printable(hide_secrets(text, _words.get()))
 
 
 def say(line: str) -> None:
@@ -15,7 +37,7 @@ def say(line: str) -> None:
 
 def report(kind: str, *lines: str) -> None:
     """An error, a warning or a note, on stderr."""
-    text = "\n".join(map(printable, lines))
+    text = "\n".join(map(harmless, lines))
     print(f"graphpickle: {kind}: {text}" if lines else f"graphpickle: {kind}", file=sys.stderr)
 
 
@@ -23,7 +45,9 @@ def show_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
-def show_tables(sections: Iterable[Section]) -> None:
+def show_tables(sections: Iterable["Section"]) -> None:
+    from graphpickle.tools.summary.text import plain_text  # It brings NumPy, which `run` should not wait for.
+
     if not sys.stdout.isatty():
         print(plain_text(sections))
         return
@@ -70,5 +94,5 @@ def progress_bar(description: str) -> Iterator[Progress | None]:
     label = progress.TextColumn("{task.description}", markup=False)
     columns = label, progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(printable(description), total=None)
+        task = bar.add_task(harmless(description), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

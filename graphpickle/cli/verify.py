@@ -2,6 +2,7 @@
 
 import argparse
 
+from graphpickle._format.redaction import without_secrets
 from graphpickle.cli import terminal
 from graphpickle.cli.files import open_input
 from graphpickle.cli.remedies import explain
@@ -24,5 +25,5 @@ def _verify(name: str, limits: Limits) -> int:
         terminal.report("error", *explain(error))
         is_bad = isinstance(error, DamagedPayloadError | InvalidPayloadError | ForeignPayloadError)
         return _BAD if is_bad else _UNCHECKED
-    terminal.say(f"{name}: ok")
+    terminal.say(f"{without_secrets(name)}: ok")
     return _WHOLE

@@ -14,12 +14,20 @@ _patches = contextlib.ExitStack()
 
 
 class Replacement:
-    """In force until undo(), or the end of its `with` block. Of several, the latest decides what is trusted."""
+    """What `replace_torch_pickler` returns. It is in force until `undo()`, or the end of its `with` block.
+
+    Of several that are in force, the latest decides what is trusted.
+
+    Attributes:
+        trusted: As it was given.
+        native: Likewise.
+    """
 
     def __init__(self, trusted: Trusted, native: bool) -> None:
         self.trusted, self.native = trusted, native
 
     def undo(self) -> None:
+        """End this replacement. torch gets its own pickler back once none is in force. A second call does nothing."""
         with _lock:
             if self in _in_force:
                 _in_force.remove(self)
@@ -36,7 +44,15 @@ class Replacement:
 def replace_torch_pickler(trusted: Trusted = (), native: bool = False) -> Replacement:
     """Make torch's GraphPickler save and load with graphpickle, for every caller in this process.
 
-    Those callers pass no trust, so `trusted` and `native` hold for all their loads.
+    Args:
+        trusted: As for `loads`. Those callers pass no trust, so this holds for all their loads.
+        native: Likewise.
+
+    Returns:
+        An object whose `undo()` restores torch's pickler. It is also a context manager.
+
+    Raises:
+        UsageError: An argument is of the wrong kind.
     """
     if native not in (True, False):
         raise UsageError(f"native={native!r} is not a boolean", remedy="Pass True or False.")

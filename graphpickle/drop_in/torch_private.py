@@ -101,7 +101,10 @@ def _methods(original: Any, permissions: Permissions) -> dict[str, object]:
         if bytes(data[:1]) == pickle.PROTO:
             raise _old_payload()
         trusted, native = permissions()
-        return pickler.loads(data, fake_mode, trusted=trusted, native=native, real_constants=True, match_symbols=True)
+        # torch's caches share a graph between the ranks that traced the same one, and cannot pass any_rank themselves.
+        return pickler.loads(
+            data, fake_mode, trusted=trusted, native=native, real_constants=True, match_symbols=True, any_rank=True
+        )
 
     def debug_dumps(
         cls: Any, obj: object, options: object = None, *, max_depth: int = 80, verbose: bool = True, **_: object

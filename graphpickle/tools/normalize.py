@@ -10,16 +10,32 @@ from graphpickle.errors import UsageError
 
 
 def normalize(gm: fx.GraphModule | ExportedProgram) -> fx.GraphModule:
-    """A copy of `gm` that calls the public form of each private function, and whose `.code` shows public names.
+    """Rewrite a graph and its subgraphs to call the public form of each private function of torch.
 
-    Subgraphs are rewritten too. Calls with no public form stay; `unstable_targets` lists them. An ExportedProgram
-    stands for its `.module()`.
+    Args:
+        gm: A GraphModule, or an ExportedProgram, which stands for its `.module()`. It is not changed.
+
+    Returns:
+        A copy whose `.code` shows public names. Calls with no public form stay; `unstable_targets` lists them.
+
+    Raises:
+        UsageError: `gm` is neither of those.
     """
     return copy_module(graph_module_of(gm, "normalize"), _normal_graph)
 
 
 def unstable_targets(gm: fx.GraphModule | ExportedProgram) -> list[str]:
-    """The private names of torch that `gm` or a subgraph calls and that have no public form, sorted."""
+    """List the private functions of torch that a graph or its subgraphs call, and that have no public form.
+
+    Args:
+        gm: A GraphModule or an ExportedProgram.
+
+    Returns:
+        Their dotted names, sorted.
+
+    Raises:
+        UsageError: `gm` is neither of those.
+    """
     module = gm.graph_module if isinstance(gm, ExportedProgram) else graph_module_of(gm, "unstable_targets")
     graphs = [public_graph(part.graph) for part in module.modules() if isinstance(part, fx.GraphModule)]
     return sorted({name for graph in graphs for name in map(private_name, graph.nodes) if name})

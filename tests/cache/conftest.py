@@ -12,6 +12,7 @@ from graphpickle.cache.graph_cache import GraphCache
 def isolated(tmp_path, tmp_path_factory, monkeypatch, caplog):
     for name in [name for name in os.environ if name.startswith(("GRAPHPICKLE_CACHE", "AWS_"))]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("GRAPHPICKLE_CACHE_CHECK_GUARDS", "1")  # Dynamo's own guards judge the cache's.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user cache"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")

@@ -12,6 +12,8 @@ from torch._dynamo.utils import counters
 
 from graphpickle import CacheMissError, GraphCache, UsageError
 
+pytestmark = pytest.mark.slow
+
 X = torch.arange(1.0, 5.0)
 SCALE = 2
 

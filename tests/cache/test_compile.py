@@ -78,6 +78,7 @@ def counts(cache):
 
 @pytest.mark.parametrize("device", EVERY_DEVICE[:2])
 @pytest.mark.parametrize(("workload", "graphs"), [("small", 3), pytest.param("llama", 1, marks=pytest.mark.sweep)])
+@pytest.mark.slow
 def test_a_new_machine_with_new_weights_runs_no_compiler(workload, graphs, device, folder, tmp_path):
     def run(seed):
         empty = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / f"inductor {seed}".replace(" ", "-"))}

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import graphpickle as gp
-from graphpickle.cache.keys import Uncacheable
+from graphpickle._compiler import Bypass
+from graphpickle._compiler.introspect.values import shared_memory
+from graphpickle.cache.keys.dependencies import content_of
 from graphpickle.cache.keys.describe import Describer
-from graphpickle.cache.keys.probes import content_of
-from graphpickle.cache.keys.torch_private.values import shared_memory
 from tests.support.round_trips import TRUSTED, holding, round_trip
 from tests.support.values import corpus
+
+pytestmark = pytest.mark.slow
 
 
 def key_of(value):
@@ -20,8 +22,12 @@ def key_of(value):
     try:
         with describe.collecting() as reach:
             text = describe(value)
-        return text, [content_of(item) for item in reach.left_out], shared_memory(*reach.left_out)
-    except Uncacheable:
+        return (
+            text,
+            [content_of(item) for item in reach.left_out],
+            shared_memory(*filter(torch.is_tensor, reach.left_out)),
+        )
+    except Bypass:
         return None
 
 

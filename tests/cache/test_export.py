@@ -138,6 +138,7 @@ def test_bad_arguments(cache):
         cache.export(nn.Tanh(), X)
 
 
+@pytest.mark.slow
 def test_llama_hits_in_a_fresh_process(folder):
     pytest.importorskip("transformers")
     code = """

@@ -6,6 +6,7 @@ from torch import nn
 from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 
 import graphpickle as gp
+from graphpickle.cache.export.exporting import ExportTask
 from graphpickle.cache.graph_cache import GraphCache
 from tests.support.families import FAMILIES
 
@@ -41,6 +42,7 @@ def test_each_call_starts_a_step_of_cuda_graphs(folder):
     assert len(steps) == 6
 
 
+@pytest.mark.slow
 def test_a_wrapped_layer_still_reports_its_hidden_states(cache):
     model, inputs = llama()
     expected = llama()[0](**inputs, output_hidden_states=True).hidden_states
@@ -120,8 +122,9 @@ def test_effect_tokens_hit_and_still_raise(folder):
 
 @pytest.mark.filterwarnings("error::graphpickle.MetadataWarning")
 @pytest.mark.parametrize("way", ["compile", "export"])
-def test_quantized_weights_hit_with_their_metadata(way, cache, warnings_logged):
-    quantization, x = pytest.importorskip("torchao.quantization"), torch.ones(2, 32)
+@pytest.mark.slow
+def test_quantized_weights_hit_with_their_metadata(way, cache, warnings_logged, quantization):
+    x = torch.ones(2, 32)
     for _ in range(2):
         model = nn.Sequential(nn.Linear(32, 32)).eval().requires_grad_(False)
         quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
@@ -180,8 +183,8 @@ def test_a_strict_cache_raises_with_the_reason_and_builds_nothing(call, folder):
 
 def test_the_environment_turns_verification_on(folder, monkeypatch):
     CALLS["export"](GraphCache(folder), X)
-    exports, export = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *args: exports.append(args) or export(*args))
+    exports, export = [], ExportTask.recording
+    monkeypatch.setattr(ExportTask, "recording", lambda task: exports.append(task) or export(task))
     for text, traces in [("0", 0), ("1", 1)]:
         monkeypatch.setenv("GRAPHPICKLE_CACHE_VERIFY", text)
         cache = GraphCache(folder)

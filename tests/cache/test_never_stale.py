@@ -14,6 +14,8 @@ from torch import nn
 from graphpickle.cache.graph_cache import GraphCache
 from tests.cache.stale_cases import CALLER, CASES, PRELUDE, TENSOR_CASES
 
+pytestmark = pytest.mark.slow
+
 X = torch.arange(1.0, 5.0)
 WAYS = ["compile", "export"]
 

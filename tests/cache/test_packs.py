@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import stat
 import threading
 import time
 import warnings
@@ -209,6 +210,40 @@ def test_a_pack_goes_through_a_pipe(places):
     os.mkfifo(pipe)
     threading.Thread(target=source.pack, args=(pipe,), daemon=True).start()
     assert target.unpack(pipe) == target.get("key") == 1
+
+
+def test_a_pack_goes_through_a_url(places):
+    pytest.importorskip("fsspec")
+    source, target, url = GraphCache(places[0]), GraphCache(places[2]), f"memory://{places[1]}"
+    source.put("key", 1)
+    assert source.pack(url) == target.unpack(url) == target.get("key") == 1
+    with pytest.raises(MissingFileError):
+        target.unpack(f"{url}.absent")
+
+
+@pytest.mark.parametrize(
+    ("secret", "umask", "exists", "mode"),
+    [
+        ("right", 0o022, False, 0o755),
+        ("right", 0o027, False, 0o750),
+        ("right", 0o000, False, 0o755),
+        ("right", 0o077, False, 0o700),
+        ("right", 0o022, True, 0o700),
+        (None, 0o022, False, 0o700),
+    ],
+)
+def test_a_new_folder_for_a_signed_pack_is_as_readable_as_the_umask_allows(secret, umask, exists, mode, places):
+    source, file, target = places
+    GraphCache(source, secret=secret).put("key", 1)
+    GraphCache(source).pack(file)
+    if exists:
+        target.mkdir(0o700)
+    before = os.umask(umask)
+    try:
+        GraphCache(target).unpack(file)
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE(target.stat().st_mode) == mode
 
 
 def test_a_server_is_packed_and_filled(places, tmp_path):

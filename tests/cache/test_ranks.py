@@ -12,6 +12,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from graphpickle import GraphCache
 
+pytestmark = pytest.mark.slow
+
 X = torch.arange(8.0).view(2, 4)
 
 
@@ -93,17 +95,22 @@ def test_export(build, hits, folder):
     assert cache.stats().hits == hits
 
 
-@pytest.mark.parametrize(("bucket_megabytes", "hits"), [(25, 1), (1, 0)])
-def test_distributed_data_parallel_is_cached_unless_it_splits_the_graph(
-    bucket_megabytes, hits, folder, warnings_logged
-):
+@pytest.mark.parametrize(("width", "is_split"), [(60, False), (600, True)])
+def test_distributed_data_parallel_keeps_its_split(width, is_split, folder, warnings_logged):
     for rank in (0, 1):
-        with as_rank(rank), (cache := GraphCache(folder)).activate():
-            model = nn.Sequential(nn.Linear(4, 600), nn.Linear(600, 600), nn.Linear(600, 600))
-            wrapped = nn.parallel.DistributedDataParallel(Forwarding(model), bucket_cap_mb=bucket_megabytes)
-            torch.testing.assert_close(torch.compile(wrapped, backend="aot_eager")(X), model(X))
-    assert cache.stats().hits == hits
-    assert ["buckets" in warning for warning in warnings_logged()] == [True] * 2 * (not hits)
+        with as_rank(rank), (cache := GraphCache(folder, on_miss=("build", "raise")[rank])).activate():
+            model = nn.Sequential(nn.Linear(4, width), nn.Linear(width, width), nn.Linear(width, width))
+            wrapped = nn.parallel.DistributedDataParallel(Forwarding(model))
+            output = torch.compile(wrapped, backend="aot_eager")(X)
+            gradients = [torch.autograd.grad(y.sum(), list(model.parameters())) for y in (output, model(X))]
+            torch.testing.assert_close(*gradients)
+            assert (compiled_backwards(output.grad_fn) > 1) == is_split
+    assert cache.stats().hits == 1 and warnings_logged() == []
+
+
+def compiled_backwards(node):
+    earlier = [compiled_backwards(other) for other, _ in node.next_functions if other is not None]
+    return (node.name() == "CompiledFunctionBackward") + max(earlier, default=0)
 
 
 class Forwarding(nn.Module):

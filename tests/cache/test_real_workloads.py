@@ -7,6 +7,8 @@ from tests.cache.restarts.cases import Case
 from tests.cache.restarts.running import judge
 from tests.support.families import FAMILIES
 
+pytestmark = pytest.mark.slow
+
 # torch makes no graph of Adafactor's step. LBFGS needs a closure, and SparseAdam sparse gradients.
 OPTIMIZERS = sorted(
     name

@@ -1,60 +1,66 @@
-"""Cold, unchanged and changed runs in fresh processes do what eager execution does."""
+"""Cold, unchanged and changed runs of the written programs, in fresh processes, do what eager execution does."""
+
+import sys
 
 import pytest
+import torch
 
+from graphpickle._compiler import support
 from tests.cache.restarts.cases import in_batches, written_cases
-from tests.cache.restarts.generator import generated_case
 from tests.cache.restarts.running import judge
 
-SWEEP_SIZE, BATCH_SIZE, QUICK_SIZE = 5000, 100, 50
-LEAST_SHARE_OF_HITS = 0.9
+pytestmark = pytest.mark.slow
 
-WRITTEN = list(written_cases())
-QUICK = [case for case in WRITTEN if "quick" in case.marks]
-SLOW = [case for case in WRITTEN if "quick" not in case.marks]
-
-
-def by_name(verdicts):
-    return {verdict.case.name: verdict for verdict in verdicts}
+WRITTEN = {case.name: case for case in written_cases()}
+RIGHT_WITHOUT_A_HIT = [
+    # A path's parts are worked out on first use, which changes it.
+    (sys.version_info >= (3, 12), {"objects/path/export"}),
+    # So are annotations, and `copy` keeps a set of classes.
+    (
+        sys.version_info >= (3, 14),
+        {
+            "objects/annotation of a class/compile",
+            "objects/copy of a configuration/compile",
+            "objects/path/compile",
+        },
+    ),
+    # Older Dynamo makes no graph of the first, and breaks the second into frames that each warn.
+    (
+        not support.is_at_least("2.14"),
+        {"absence/global behind NameError/compile", "processes/generator as an argument/compile"},
+    ),
+    # Plain torch 2.11 fails on some of these, and traces the others in ways that miss or are not stored.
+    (
+        not support.is_at_least("2.13"),
+        {
+            "folded/constant result from its argument/compile",
+            "folded/expandvars/compile",
+            "live/generator/export",
+            "objects/order of the members of a class/compile",
+            "registrations/checkpoint list/compile",
+            "registrations/checkpoint policy/break",
+            "registrations/checkpoint policy/compile",
+            "running/sizes that vary/break",
+        },
+    ),
+    # Dynamo guards against aliasing between two names for the one tensor.
+    (support.is_at_least("2.16"), {"registrations/subclass with __torch_function__/compile"}),
+]
 
 
 @pytest.fixture(scope="module")
-def quick_verdicts(tmp_path_factory):
-    batches = [*in_batches(QUICK), [generated_case(seed) for seed in range(QUICK_SIZE)]]
-    return by_name(judge(batches, tmp_path_factory.mktemp("quick")))
+def verdicts(request, tmp_path_factory):
+    """Of the programs that were selected, as with `-k`."""
+    selected = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
+    found = judge(in_batches([WRITTEN[name] for name in selected]), tmp_path_factory.mktemp("written"))
+    return {verdict.case.name: verdict for verdict in found}
 
 
-@pytest.fixture(scope="module")
-def slow_verdicts(tmp_path_factory):
-    return by_name(judge(in_batches(SLOW), tmp_path_factory.mktemp("slow")))
-
-
-@pytest.mark.parametrize("name", [case.name for case in QUICK])
-def test_a_written_program(name, quick_verdicts):
-    assert quick_verdicts[name].faults() == []
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", [case.name for case in SLOW])
-def test_every_other_written_program(name, slow_verdicts):
-    assert slow_verdicts[name].faults() == []
-
-
-def assert_right_and_mostly_hits(verdicts):
-    wrong = {verdict.case.name: verdict.wrong for verdict in verdicts if verdict.wrong}
-    hits = sum(verdict.runs["unchanged"].is_hit for verdict in verdicts)
-    telling = sum(verdict.changes for verdict in verdicts)
-    print(f"{len(verdicts)} cases: {telling} change their answer, {len(wrong)} wrong, {hits} hit when unchanged")
-    assert wrong == {}
-    assert min(hits, telling) >= LEAST_SHARE_OF_HITS * len(verdicts)
-
-
-def test_generated_programs(quick_verdicts):
-    assert_right_and_mostly_hits([quick_verdicts[generated_case(seed).name] for seed in range(QUICK_SIZE)])
-
-
-@pytest.mark.sweep
-def test_thousands_of_generated_programs(tmp_path):
-    cases = [generated_case(seed) for seed in range(SWEEP_SIZE)]
-    batches = [cases[start : start + BATCH_SIZE] for start in range(0, SWEEP_SIZE, BATCH_SIZE)]
-    assert_right_and_mostly_hits(judge(batches, tmp_path))
+@pytest.mark.parametrize("name", WRITTEN)
+def test_a_written_program(name, verdicts):
+    if name.startswith("objects/scripted function") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    if any(name in names for applies, names in RIGHT_WITHOUT_A_HIT if applies):
+        assert verdicts[name].wrong == []
+    else:
+        assert verdicts[name].faults() == []

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from graphpickle import GraphCache, differences
-from graphpickle.cache.compile.torch_private.empty_hooks import LEAST_TABLES
+from graphpickle._compiler.guards.empty_hooks import LEAST_TABLES
 
 X = torch.linspace(-1, 1, 4)
 

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.processes import python_environment
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).with_name("programs")
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 ON_TWO_RANKS = ("tensor_parallel", "collective_in_backend")

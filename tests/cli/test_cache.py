@@ -63,6 +63,7 @@ def test_a_mistyped_location_is_neither_made_nor_the_default(cli, cache):
     assert not Path("typo").exists() and len(cache.entries()) == 3
 
 
+@pytest.mark.slow
 def test_a_shared_store(cli, tmp_path):
     server = Redis(tmp_path)
     server.start()

@@ -51,6 +51,7 @@ def test_device(cli):
     assert differences(graphpickle.load("a.gpk"), models.tied()) == []
 
 
+@pytest.mark.slow
 def test_an_npu_is_not_needed_for_shapes(start):
     graphpickle.dump(models.tied(), "a.gpk")
     process = start("convert", "a.gpk", "b.gpk", "--device", "cpu=npu", "--fake")  # torch cannot forget a device
@@ -130,8 +131,7 @@ def test_a_program_goes_to_pt2_and_back(cli):
     assert cli("convert", "a.gpk", "a b.PT2") == (0, "", "")
     with open("a b.PT2", "rb") as file:
         assert torch.equal(torch.export.load(file).module()(IDS), original.module()(IDS))
-    status, _, err = cli("convert", "a b.PT2", "b.gpk")
-    assert status == 0 and "reading a .pt2 trusts it" in err
+    assert cli("convert", "a b.PT2", "b.gpk") == (0, "", "")
     longer = IDS.repeat(1, 3)
     assert torch.equal(graphpickle.load("b.gpk").module()(longer), original.module()(longer))
 

@@ -23,10 +23,10 @@ from tests.cli import models
 def test_version_and_help(cli):
     assert cli("--version") == (0, f"graphpickle {graphpickle.__version__}\n", "")
     listing = cli("--help").out
-    for command in ("inspect", "verify", "diff", "source", "draw", "convert", "cache"):
+    for command in ("inspect", "verify", "diff", "source", "draw", "convert", "compile", "run", "cache"):
         assert command in listing
         assert cli(command, "--help").out.startswith(f"usage: graphpickle {command}")
-    assert "trusts it" in " ".join(cli("convert", "--help").out.split())
+    assert "--trust-pt2" in cli("convert", "--help").out
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,9 @@ def test_an_unforeseen_error_has_no_traceback_unless_asked(cli, monkeypatch):
     monkeypatch.setattr(inspect_command, "inspect", lambda *_, **__: 1 / 0)
     status, _, err = cli("inspect", "a.gpk")
     assert status == 2 and "ZeroDivisionError" in err and len(err.splitlines()) == 2
-    monkeypatch.setenv("GRAPHPICKLE_DEBUG", "1")
-    assert "Traceback" in cli("inspect", "a.gpk").err
+    for setting in ("1", " True", "verbose", "0", "false", " ", ""):
+        monkeypatch.setenv("GRAPHPICKLE_DEBUG", setting)
+        assert ("Traceback" in cli("inspect", "a.gpk").err) == (setting in ("1", " True", "verbose"))
 
 
 def test_json_is_the_summary(cli):
@@ -184,6 +185,7 @@ def test_an_ascii_terminal_gets_escapes(start):
     assert err == b"" and rb"root['\u6a21\u578b']" in out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_leaves_the_file_as_it_was(start, number, status):
     torch.manual_seed(0)

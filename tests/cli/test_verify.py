@@ -55,6 +55,7 @@ def test_good_checksums_are_not_enough(cli, value, chunks, structure):
     assert status == 1 and "is invalid" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [("verify", "a.gpk"), ("convert", "a.gpk", "b.gpk")])
 def test_memory_does_not_grow_with_the_weights(cli, command):
     graphpickle.dump(torch.zeros(200 << 20, dtype=torch.uint8), "a.gpk")

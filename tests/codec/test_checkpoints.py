@@ -15,6 +15,7 @@ from graphpickle.cli.main import main
 safetensors = pytest.importorskip("safetensors.torch")
 
 INDEX = "model.safetensors.index.json"
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
 @pytest.fixture
@@ -66,6 +67,7 @@ def test_a_folder_behind_a_url(model, bare, folder):
         files.rm("/checkpoint", recursive=True)
 
 
+@pytest.mark.slow
 def test_a_folder_that_transformers_wrote(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -100,7 +102,15 @@ def write_index(folder, shard):
             StateDictError,
             "00001.* as safetensors",
         ),
-        (lambda f: (f / INDEX).write_text("[1"), StateDictError, "not an index"),
+        (lambda f: (f / "model-00001-of-00003.safetensors").write_text(LFS), StateDictError, "00001.*git lfs pull"),
+        (lambda f: (f / "model-00001-of-00003.safetensors").write_text(""), StateDictError, "00001.*it is empty"),
+        (lambda f: (f / INDEX).write_text("[1"), StateDictError, "not an index.*not valid JSON.*line 1 column 3"),
+        (lambda f: (f / INDEX).write_bytes(b"\xff\x01\x02"), StateDictError, "not valid JSON"),
+        (lambda f: (f / INDEX).write_text(""), StateDictError, "it is empty"),
+        (lambda f: (f / INDEX).write_text(LFS), StateDictError, "Git LFS pointer.*git lfs pull"),
+        (lambda f: (f / INDEX).write_text("{}"), StateDictError, "has no weight_map"),
+        (lambda f: (f / INDEX).write_text('{"weight_map": {}}'), StateDictError, "weight_map is empty"),
+        (lambda f: write_index(f, 1), StateDictError, "does not map keys to the names of files"),
         (lambda f: write_index(f, "../other.safetensors"), StateDictError, "outside its folder"),
         (lambda f: write_index(f, "model-00001-of-00003.safetensors"), StateDictError, "'1.weight' is missing"),
         (lambda f: (f / "model.safetensors").touch(), StateDictError, "several sets"),

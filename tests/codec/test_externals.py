@@ -123,3 +123,44 @@ def test_the_callers_tensors_gain_no_hooks():
     weight.register_hook(torch.neg)
     loaded = gp.loads(gp.dumps(gm, EXTERNAL), state_dict=gm.state_dict(keep_vars=True))
     assert [len(tensor._backward_hooks) for tensor in (weight, loaded.get_parameter("0.weight"))] == [1, 1]
+
+
+class Folding(nn.Module):
+    """Tracing runs `use` on the buffer, and keeps only the result."""
+
+    def __init__(self, use, value):
+        super().__init__()
+        self.use, self.layer = use, nn.Linear(2, 2)
+        self.register_buffer("std", value)
+
+    def forward(self, x):
+        return self.layer(x) * self.use(self.std)
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+@pytest.mark.parametrize(
+    ("use", "value"), [(torch.reciprocal, torch.ones(2)), (float, torch.tensor(2.0)), (int, torch.tensor(2))]
+)
+def test_a_key_that_tracing_folded_is_not_ignored(use, value, from_file, tmp_path):
+    payload, state = gp.dumps(fx.symbolic_trace(Folding(use, value)), EXTERNAL), Folding(use, value * 2).state_dict()
+    if from_file:
+        pytest.importorskip("safetensors.torch").save_file(state, tmp_path / "model.safetensors")
+    given = tmp_path if from_file else state
+    with pytest.raises(gp.StateDictError, match=r"folded.*'std'.*ignore_keys"):
+        gp.loads(payload, state_dict=given)
+    for ignored in ("std", ["other", "s*"]):
+        assert torch.equal(gp.loads(payload, state_dict=given, ignore_keys=ignored).layer.bias, state["layer.bias"])
+
+
+@pytest.mark.parametrize("capture", [fx.symbolic_trace, lambda model: torch.export.export(model, (torch.ones(2),))])
+def test_a_key_that_the_payload_holds_as_a_constant_must_agree(capture):
+    model = nn.Sequential(Folding(lambda std: std, torch.ones(2)))
+    state = {key: value.clone() for key, value in model.state_dict().items()}
+    model[0].register_buffer("std", model[0].std, persistent=False)
+    captured = capture(model)
+    if isinstance(captured, fx.GraphModule):  # tracing has made it persistent
+        captured.get_submodule("0").register_buffer("std", model[0].std, persistent=False)
+    payload = gp.dumps(captured, EXTERNAL)
+    gp.loads(payload, state_dict={**state, "0.std": state["0.std"].half(), "head.weight": torch.ones(1)})
+    with pytest.raises(gp.StateDictError, match=r"another value.*'0\.std'"):
+        gp.loads(payload, state_dict={**state, "0.std": state["0.std"] * 2})

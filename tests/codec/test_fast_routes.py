@@ -10,7 +10,7 @@ from benchmarks import workloads
 from graphpickle._codec.torch_private import nodes
 from graphpickle._torch import fakes, tensors
 from tests.inputs.hard_graphs import CASES
-from tests.support.round_trips import TRUSTED
+from tests.support.round_trips import TRUSTED, round_trip
 
 BUILDERS = {**CASES, "llama": lambda: workloads.llama_dynamo(1)}
 
@@ -60,3 +60,31 @@ def test_the_fake_mode_written_in_cpp(name):
     ]
     assert {fake_tensor.maybe_get_fake_mode(value) for value in values if torch.is_tensor(value)} == {mode}
     assert gp.differences(gp.loads(gp.dumps(loaded)), gp.loads(gp.dumps(gm), fake=True)) == []
+
+
+def test_stamped_tensors_have_their_own_storages_and_versions():
+    with fake_tensor.FakeTensorMode():
+        saved = [torch.empty(2, 3), torch.empty(2, 3)]
+    first, second = gp.loads(gp.dumps(saved))
+    first.add_(1)
+    assert (first._version, second._version) == (1, 0)
+    assert first.untyped_storage() is not second.untyped_storage()
+
+
+def test_layers_share_a_row_of_attributes_only_if_those_are_the_same():
+    layers = [torch.nn.ReLU() for _ in range(6)]
+    for layer, size in zip(layers, [(1, 1), (1, 1), (True, 1), (1.0, 1), [1, 1], [1, 1]], strict=True):
+        layer.size = size
+    loaded = round_trip(layers)
+    assert loaded[4].size is not loaded[5].size
+
+
+def test_neighbouring_stacks_that_only_compare_equal_stay_apart():
+    gm = torch.fx.symbolic_trace(lambda x: x.neg().neg().neg())
+    a, b = ("a", torch.nn.ReLU), ("b", "Block")
+    stacks = [{"a": a, "b": b}, {"b": b, "a": a}, {"a": ("a", 1)}, {"a": ("a", True)}, [a, b]]
+    for node, stack in zip(gm.graph.nodes, stacks, strict=True):
+        node.meta["nn_module_stack"] = stack
+    assert [repr(node.meta["nn_module_stack"]) for node in gp.loads(gp.dumps(gm)).graph.nodes] == list(
+        map(repr, stacks)
+    )

@@ -124,6 +124,7 @@ def test_graphs_saved_inside_aot_autograd_compilers():
     assert torch.equal(gradient, torch.autograd.grad((x @ x).tanh().sum(), x)[0])
 
 
+@pytest.mark.slow
 def test_a_load_without_fake_tensors_imports_neither_dynamo_nor_sympy(tmp_path):
     pair = via_dynamo(lambda x: torch.nn.functional.pad(x.relu(), (1, x.shape[0])), torch.randn(3), dynamic=True)
     gp.dump(pair, tmp_path / "dynamo.gpk")

@@ -106,3 +106,17 @@ def test_external_weights_are_the_callers_own(program):
     loaded = gp.loads(payload, state_dict=model.state_dict(keep_vars=True))
     assert loaded.state_dict["embed.weight"] is model.embed.weight
     assert torch.equal(loaded.constants["table"], program.constants["table"])
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.sum().int().item() > 0 and x.shape[0] == 3 else x
+
+
+def test_a_draft_needs_no_trust_and_keeps_its_report(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCH_DTRACE", str(tmp_path))
+    x = torch.ones(3)
+    program = torch.export.draft_export(Branching(), (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    loaded = gp.loads(gp.dumps(program))
+    assert torch.equal(loaded.module()(x), x * 2)
+    assert not loaded._report.successful() and str(loaded._report) == str(program._report)

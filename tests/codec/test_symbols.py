@@ -128,6 +128,7 @@ def inputs_for(gm):
     return [node.meta.get("val", node.meta.get("example_value")) for node in gm.graph.find_nodes(op="placeholder")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front_end", ["dynamo", "export", "make_fx"])
 def test_inductor_compiles_a_loaded_graph_with_dynamic_shapes(front_end):
     from torch._inductor.compile_fx import compile_fx

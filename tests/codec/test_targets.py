@@ -41,6 +41,7 @@ def test_targets_are_stored_under_public_names(target, name):
     assert next(iter(round_trip(graph).nodes)).target is target
 
 
+@pytest.mark.slow
 def test_a_function_patched_into_torch_is_not_saved_under_torchs_name():
     output = run_python(
         """
@@ -152,6 +153,7 @@ def test_a_joint_graph():
     assert_runs_the_same(gm, (*(p.detach() for p in net.parameters()), x))
 
 
+@pytest.mark.slow
 def test_functional_collectives(tmp_path):
     start = """
         import sys, torch, torch.distributed as dist, graphpickle as gp
@@ -179,6 +181,7 @@ def test_functional_collectives(tmp_path):
         run_python(start + code + "exit_rank()", tmp_path, step, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
+@pytest.mark.slow
 def test_a_triton_kernel_is_saved_by_name_and_not_by_position(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "kernels.py").write_text(

@@ -174,11 +174,11 @@ def test_a_freed_storage_is_refused_with_its_path():
     assert gp.loads(gp.dumps(freed, gp.Options(tensors="fake"))).shape == (4,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config", ["Int8WeightOnlyConfig", "Int8DynamicActivationInt8WeightConfig", "IntxWeightOnlyConfig"]
 )
-def test_torchao_weights(config):
-    quantization = pytest.importorskip("torchao.quantization")
+def test_torchao_weights(config, quantization):
     model = nn.Sequential(nn.Linear(32, 32)).eval()
     quantization.quantize_(model, getattr(quantization, config)())
     x = torch.randn(2, 32)

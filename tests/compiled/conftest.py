@@ -18,3 +18,8 @@ def without_unexpected_warnings():
 def payload():
     """Of models.Counting, before its first call."""
     return graphpickle.dumps(graphpickle.compile(counting_program()))
+
+
+def pytest_itemcollected(item):
+    """Nearly every test in this folder builds kernels."""
+    item.add_marker(pytest.mark.slow)

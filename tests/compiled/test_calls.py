@@ -99,11 +99,10 @@ def test_what_kernels_cannot_take_goes_to_the_graph_with_one_warning(payload):
     torch.testing.assert_close(found, torch.autograd.grad(model(x, scale=2).values.sum(), x))
 
 
-def test_a_size_of_one_that_changes_a_shape_is_not_for_the_kernels():
+def test_a_size_of_one_that_changes_a_shape_has_kernels_of_its_own():
     compiled = graphpickle.compile(program_of(lambda x: x.squeeze(0), torch.ones(3, 2), shapes=({0: Dim.DYNAMIC},)))
     assert compiled(torch.ones(5, 2)).shape == (5, 2)
-    with pytest.warns(GraphPickleWarning, match="other sizes"):
-        assert compiled(torch.ones(1, 2)).shape == (2,)
+    assert compiled(torch.ones(1, 2)).shape == (2,)
 
 
 def test_a_convolution_takes_batches_on_both_sides_of_torchs_thresholds():
@@ -184,8 +183,10 @@ def test_bad_options_are_named(options, message):
 def test_what_cannot_be_compiled_is_named(payload):
     with pytest.raises(UsageError, match=r"torch\.export\.export"):
         graphpickle.compile(counting())
-    with pytest.raises(CompileError, match="real weights"):
-        graphpickle.compile(graphpickle.loads(payload, fake=True))
+    sparse = graphpickle.loads(payload).program
+    sparse.constants["offset"] = sparse.constants["offset"].to_sparse()
+    with pytest.raises(CompileError, match="only ordinary tensors"):
+        graphpickle.compile(sparse)
     with pytest.raises(CompileError, match=r"C\+\+ compiler"):
         graphpickle.compile(program_of(torch.sin, torch.ones(2)), **{"cpp.cxx": ("no-such-compiler",)})
 

@@ -8,11 +8,11 @@ import torch
 
 import graphpickle
 from graphpickle import GraphPickleWarning, Options
+from graphpickle._compiler import machine
 from graphpickle._format import compression
 from graphpickle._format.container import Container
 from graphpickle._format.sources import Source
 from graphpickle.cli.main import main
-from graphpickle.compiled import machines
 from tests.compiled.models import counting, counting_program
 from tests.compiled.test_calls import assert_same
 from tests.support.processes import run_python
@@ -41,11 +41,11 @@ def test_a_server_needs_no_compiler_and_none_of_the_models_code(payload, tmp_pat
 @pytest.fixture
 def processor(tmp_path, monkeypatch):
     """Edits the features that the system reports."""
-    real = machines._processor_features()
+    real = machine.processor_features()
 
     def edit(add=(), remove=()):
         (tmp_path / "cpuinfo").write_text(f"flags\t: {' '.join(sorted((real | {*add}) - {*remove}))}\n")
-        monkeypatch.setattr(machines, "_CPU_INFO", tmp_path / "cpuinfo")
+        monkeypatch.setattr(machine, "_CPU_INFO", tmp_path / "cpuinfo")
 
     edit.one_feature = min(real)
     return edit
@@ -67,7 +67,7 @@ def assert_runs_its_graph(data, reason, monkeypatch, **settings):
         (torch, "__version__", "9.0.0", "here it is '9.0.0'"),
         (torch.version, "git_version", "abc", "torch commit"),
         (torch.backends.cpu, "get_cpu_capability", lambda: "OTHER", "for processor"),
-        (machines.sysconfig, "get_config_var", lambda _: "cpython-399", "for Python"),
+        (machine.sysconfig, "get_config_var", lambda _: "cpython-399", "for Python"),
     ],
 )
 def test_kernels_for_another_machine_never_run(payload, monkeypatch, settings, owner, name, value, reason):
@@ -82,14 +82,26 @@ def test_a_processor_may_have_more_features_but_not_fewer(payload, processor, mo
     assert_runs_its_graph(payload, f"lacks '{processor.one_feature}'", monkeypatch)
 
 
+def test_narrower_vectors_fit_and_features_that_no_kernel_uses_do_not_count(monkeypatch):
+    def described(capability):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        return machine.describe_machine()
+
+    wide, narrow = described("AVX512"), described("AVX2")
+    assert "AVX512" in machine.misfit(wide) and machine.strength(wide) > machine.strength(narrow)
+    described("AVX512")
+    narrow[machine.PROCESSOR_FEATURES] += " rtm md_clear uintr"
+    assert machine.misfit(narrow) is None
+
+
 def test_kernels_for_an_absent_gpu_do_not_fit():
-    built_for = {**machines.describe_machine([torch.device("cuda", 99)]), "GPU cuda:99": "NVIDIA H100 (9, 0)"}
-    assert "here it is 'absent'" in machines.misfit(built_for, None)
-    assert "for devices 'cuda:99'" in machines.misfit(built_for, [torch.device("cpu")])
+    built_for = {**machine.describe_machine([torch.device("cuda", 99)]), "GPU cuda:99": "NVIDIA H100 (9, 0)"}
+    assert "here it is 'absent'" in machine.misfit(built_for, None)
+    assert "for devices 'cuda:99'" in machine.misfit(built_for, [torch.device("cpu")])
 
 
 def test_a_library_that_the_system_refuses_leaves_the_graph(payload, monkeypatch):
-    monkeypatch.setattr("graphpickle.compiled.torch_private.running._FUNCTIONS", {})
+    monkeypatch.setattr("graphpickle._compiler.inductor.runtime.functions", {})
     monkeypatch.setattr("pathlib.Path.write_bytes", lambda path, _: path.write_text("not a library"))
     with pytest.warns(GraphPickleWarning, match="cannot be loaded here"):
         compiled = graphpickle.loads(payload, native=True)
@@ -106,8 +118,8 @@ def test_compiling_again_adds_kernels_for_another_machine_and_replaces_its_own(p
     summary = graphpickle.inspect(path)
     assert ["avx1024" in built_for["processor features"] for built_for in summary.compiled_code] == [True, False]
     assert summary.weights == graphpickle.inspect(payload).weights
-    for machine in (lambda: None, processor):
-        machine()
+    for change_machine in (lambda: None, processor):
+        change_machine()
         compiled = graphpickle.load(path, native=True)
         assert compiled.is_native
         assert_same(compiled, counting(), torch.randn(3, 8))

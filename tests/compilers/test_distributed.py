@@ -173,6 +173,7 @@ def explicit_collectives():
     return reduce_and_gather, torch.ones(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_one_rank", [False, True], ids=["per rank", "compile_on_one_rank"])
 @pytest.mark.parametrize("build", [tensor_parallel, fully_sharded, explicit_collectives])
 def test_parallel_graphs_need_no_trust_at_either_level(build, on_one_rank):
@@ -221,12 +222,14 @@ RANK_AGNOSTIC = """
 """
 
 
+@pytest.mark.slow
 def test_a_rank_agnostic_graph_finds_its_operators_in_a_new_process(tmp_path):
     if not hasattr(torch.compiler.config, "compile_on_one_rank"):
         pytest.skip("this torch has no compile_on_one_rank")
     assert [run_python(RANK_AGNOSTIC, rank, cwd=tmp_path) for rank in (0, 1)] == ["[0.0, 1.0]\n", "[2.0, 3.0]\n"]
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_exchange_a_training_graph(tmp_path):
     environment = python_environment(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     command = [sys.executable, "-m", "tests.compilers.two_ranks", str(tmp_path / "rendezvous")]

@@ -55,6 +55,7 @@ def test_a_registered_type_is_kept_anywhere_and_needs_no_trust():
     assert type(loaded.first) is Registered and loaded.first is loaded.second is loaded.meta["custom"]
 
 
+@pytest.mark.slow
 def test_registering_in_the_loading_process_is_the_trust():
     register = "graphpickle.register_type(Fraction, Fraction.as_integer_ratio, lambda ratio: Fraction(*ratio))"
     start = "import sys, graphpickle; from fractions import Fraction"
@@ -284,6 +285,7 @@ def test_aot_compile(backend, tmp_path):
             assert torch.equal(torch.compiler.load_compiled_function(file)(x), sine(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     ["serialize", *(pytest.param(mode, marks=pytest.mark.sweep) for mode in ("subprocess", "async+subprocess"))],

@@ -64,6 +64,7 @@ def test_a_size_that_the_compiler_specializes_is_guarded(reload, tmp_path):
     assert [mean(torch.ones(size)).item() for size in (4, 8)] == [1.0, 1.0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 def test_recompilations_are_those_of_the_plain_compiler(level):
     def build():
@@ -106,6 +107,7 @@ def test_payloads_of_one_trace_can_share_their_symbols_in_a_new_mode():
     assert size.node.expr == size_symbol(same) != size_symbol(other)
 
 
+@pytest.mark.slow
 def test_the_bytes_are_the_same_in_another_process():
     code = """
         import hashlib, torch, graphpickle

@@ -13,6 +13,8 @@ import graphpickle as gp
 from graphpickle._format import compression, container
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 X = torch.linspace(0, 1, 4)
 
 

@@ -70,6 +70,7 @@ def test_a_numpy_wrapper_reaches_nothing_else(old, new, error):
         gp.loads(with_text_replaced(payload, old, new))
 
 
+@pytest.mark.slow
 def test_a_frozen_graph_with_fused_lowerings():
     def build():
         model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.Tanh(), nn.Flatten(2))
@@ -166,6 +167,7 @@ def test_exported_flex_attention_and_no_other_function_through_its_route():
             gp.loads(payload).graph_module.function_const_func_spec0.context.value("this.Function")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operator", hop_db, ids=lambda operator: operator.full_name)
 def test_higher_order_operators_need_no_trust_unless_they_run_text(operator):
     needed = set()

@@ -40,6 +40,7 @@ def first_in_memory(x: torch.Tensor) -> torch.Tensor:
 first_in_memory.register_fake(lambda x: x.new_empty(x.shape[1]))
 
 
+@pytest.mark.slow
 def test_a_custom_operator_gets_the_strides_that_it_had():
     def function(x):
         return first_in_memory((x.t() * 2).contiguous())
@@ -154,6 +155,7 @@ def calibrate_or_train(model, training):
         torch.optim.SGD(model.parameters(), lr=0.01).step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [False, True], ids=["calibration", "training"])
 @pytest.mark.parametrize("flow", [eager_flow, fx_flow, pt2e_flow])
 def test_a_model_saved_between_prepare_and_convert(flow, training):
@@ -199,6 +201,7 @@ MATCHING = """
 """
 
 
+@pytest.mark.slow
 def test_the_numeric_debugger_matches_nodes_here_and_in_another_process(tmp_path):
     pytest.importorskip("torchao")
     assert run_python(MATCHING, "save", cwd=tmp_path).split() == ["3", "3"]
@@ -271,6 +274,7 @@ def test_each_name_that_is_dropped_is_on_one_of_these_graphs():
     assert dropped - present <= {"_prologue_start", "shape_env", "_dynamo_mutated_input_indices", "target_dtype_info"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [dynamos_graph, edited_graph])
 def test_a_graph_compiles_the_same_without_what_is_dropped(build):
     gm, inputs = build()

@@ -192,6 +192,7 @@ def test_every_front_end_runs_on_meta(name):
     assert example_devices(gm) <= {"meta"}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the fake tensors on cuda")
 @pytest.mark.parametrize("name", CASES)
 def test_every_hard_graph_loads_onto_a_fake_gpu(name):

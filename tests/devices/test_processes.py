@@ -12,6 +12,8 @@ from tests.devices.npu_scenarios import SCENARIOS
 from tests.support.devices import has_device
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 without_npu = pytest.mark.skipif(has_device("npu"), reason="torch_npu holds the one slot for a plug-in")
 
 

@@ -51,6 +51,7 @@ def test_runs_on_meta(name):
     ]
 
 
+@pytest.mark.slow
 def test_a_move_without_metadata_imports_no_compiler_and_starts_no_gpu(tmp_path):
     graphpickle.dump([entry[0] for entry in RECORDINGS.values()], tmp_path / "graphs.gp")
     graphpickle.dump(RECORDINGS["rms_norm"][1], tmp_path / "tensors.gp")

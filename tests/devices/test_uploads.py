@@ -65,6 +65,7 @@ def test_upload_threads_touch_only_the_target_gpu(compress, monkeypatch):
     assert contexts == {3}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this build has no CUDA tensor types")
 def test_a_default_tensor_type_on_cuda_leaves_host_memory_on_the_host():
     """With no GPU visible, every allocation that names no device raises."""

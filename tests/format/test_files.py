@@ -141,6 +141,7 @@ def test_another_process_may_remove_the_old_file_at_any_time(looks, tmp_path, mo
     assert torch.equal(gp.load(path), torch.ones(4))
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path):
     gp.dump("old", tmp_path / "a")
     run_python(
@@ -168,6 +169,7 @@ def test_a_full_disk_leaves_the_old_file_and_nothing_else(tmp_path):
         assert raised.value.errno == errno.ENOSPC
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_the_old_file(tmp_path):
     gp.dump("old", tmp_path / "a")
     code = (

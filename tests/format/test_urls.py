@@ -1,16 +1,22 @@
 """Payloads behind URLs: a web server and an S3 server on this machine, and fsspec's memory."""
 
+import errno
 import http.server
+import logging
 import re
+import socket
 import sys
 import threading
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
 
 import graphpickle
-from graphpickle import DamagedPayloadError, FileError, MissingFileError, UsageError
+from graphpickle import DamagedPayloadError, FileError, MissingFileError, Options, UsageError
 from graphpickle._format import urls
+from graphpickle._format.redaction import hide_secrets, without_secrets
 from graphpickle.cli.main import main
 from tests.cache.servers import S3
 
@@ -26,8 +32,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.server.sent.append(len(body))
         self.wfile.write(body)
 
+    def do_POST(self):
+        self.rfile.readline()
+        self.send_error(int(self.path[1:4]) if self.path[1:4].isdigit() else 405)
+
     def answer(self):
         body, status = (self.server.data, 200) if self.path.startswith("/model.gpk") else (b"", 404)
+        status = int(self.path[1:4]) if self.path[1:4].isdigit() else status
         if status == 200 and self.server.has_ranges and "Range" in self.headers:
             first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             body, status = body[first : last + 1], 206
@@ -83,6 +94,128 @@ def test_faults_are_named_and_secrets_are_not(web):
     with pytest.raises(DamagedPayloadError):
         graphpickle.load(web.url)
     assert main(["verify", web.url]) == 1
+
+
+BARE = graphpickle.dumps(torch.nn.Linear(1, 1), Options(tensors="external"))
+CALLS = {
+    "load": lambda place: graphpickle.load(place("m.gpk")),
+    "inspect": lambda place: graphpickle.inspect(place("m.gpk")),
+    "dump": lambda place: graphpickle.dump(1, place("m.gpk")),
+    "shard": lambda place: graphpickle.loads(BARE, state_dict=place("m.safetensors")),
+    "index": lambda place: graphpickle.loads(BARE, state_dict=place("m.safetensors.index.json")),
+    "folder": lambda place: graphpickle.loads(BARE, state_dict=place("folder")),
+}
+each_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+@each_call
+@pytest.mark.parametrize(
+    ("status", "number", "cause"),
+    [(404, errno.ENOENT, "404|no such file"), (401, errno.EACCES, "401 Unauthorized"), (503, None, "503 Service")],
+)
+def test_only_a_404_is_a_missing_file(web, call, status, number, cause):
+    with pytest.raises(FileError, match=cause) as caught:
+        call(lambda name: web.url.replace("model.gpk", f"{status}/{name}"))
+    assert (isinstance(caught.value, FileNotFoundError), caught.value.errno) == (status == 404, number)
+
+
+@each_call
+@pytest.mark.parametrize("layer", ["", "simplecache::"])
+@pytest.mark.parametrize(("listens", "number"), [(False, errno.ECONNREFUSED), (True, errno.ETIMEDOUT)])
+def test_a_dead_server_and_a_silent_one(call, layer, listens, number, monkeypatch):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setattr(urls, "_SILENCE_SECONDS", 0.05)
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if listens:
+            server.listen()
+        with pytest.raises(FileError, match="timed out" if listens else "refused") as caught:
+            call(lambda name: f"{layer}http://127.0.0.1:{server.getsockname()[1]}/{name}")
+    assert (type(caught.value), caught.value.errno) == (FileError, number)
+
+
+@pytest.mark.slow
+@each_call
+def test_a_silent_object_store(call, monkeypatch):
+    pytest.importorskip("s3fs")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(urls, "_ANSWER_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        options = {"endpoint_url": f"http://127.0.0.1:{server.getsockname()[1]}", "key": "dummy", "secret": "dummy"}
+        monkeypatch.setitem(fsspec.config.conf, "s3", options)
+        with pytest.raises(FileError, match="timed out"):
+            call(lambda name: f"s3://bucket/{name}")
+
+
+@pytest.mark.parametrize(
+    ("location", "shown"),
+    [
+        ("https://me:SECRET@host/a.gpk?sig=SECRET", "https://host/a.gpk"),
+        ("https://me:SE@CRET@host:80/a.gpk", "https://host:80/a.gpk"),
+        ("https://me:SE/CRET@host/a.gpk", "https://host/a.gpk"),
+        ("https://host?to=a@b&sig=SECRET", "https://"),
+        ("https://host:80/a.gpk?to=a@b&sig=SECRET", "https://host:80/a.gpk"),
+        ("zip://a.gpk::https://me:SECRET@host/a.zip", "zip://a.gpk::https://host/a.zip"),
+        ("redis://:SECRET@[::1]:6379/0", "redis://[::1]:6379/0"),
+        ("https:/me:SECRET@host/a.gpk", "https:/host/a.gpk"),
+        *((same, same) for same in ("hf://models/a@main/b.gpk", "http://h:80/a@b", "file:///a?b.gpk", "a:b@c?.gpk")),
+    ],
+)
+def test_what_is_shown_of_a_location(location, shown):
+    assert without_secrets(location) == shown
+    assert hide_secrets(f"cannot read '{location}': no") == f"cannot read '{shown}': no"
+
+
+@each_call
+@pytest.mark.parametrize(
+    "form",
+    [
+        "http://me:SECRET@{host}/404/{name}?sig=SECRET",
+        "http://me:SECRET@{host}/401/{name}?sig=SECRET%2F1",
+        "simplecache::http://me:SECRET@{host}/503/{name}?sig=SECRET",
+        "http://me:SECRET@{host}:no-port/{name}",
+    ],
+)
+def test_no_error_chain_or_log_holds_a_secret(web, call, form, caplog):
+    caplog.set_level(logging.DEBUG)
+    host = f"127.0.0.1:{web.server_port}"
+    for kind in (str, Path):
+        try:
+            call(lambda name, kind=kind: kind(form.format(host=host, name=name)))
+        except graphpickle.GraphPickleError as error:
+            assert error.__context__ is None and error.__cause__ is None
+            assert "SECRET" not in "".join(traceback.format_exception(error)) + repr(vars(error))
+    assert "SECRET" not in caplog.text
+
+
+@pytest.mark.parametrize("password", ["SECRET", "SECRET SECRET'"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "verify GOOD BAD",
+        "inspect BAD",
+        "inspect GOOD BAD",
+        "inspect --limit=BAD a.gpk",
+        "BAD",
+        "diff GOOD bare.gpk",
+        "source BAD",
+        "draw GOOD -o BAD",
+        "compile BAD out.gpk",
+        "convert GOOD GOOD --fake",
+        "convert GOOD BAD",
+        "convert bare.gpk out.gpk --weights BAD",
+        "convert GOOD out.gpk --device BAD",
+    ],
+)
+def test_no_command_shows_a_secret(web, command, password, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GRAPHPICKLE_DEBUG", "1")
+    web.data = graphpickle.dumps(torch.nn.Linear(1, 1))
+    Path("bare.gpk").write_bytes(BARE)
+    good = web.url.replace("//", f"//me:{password}@") + "?sig=SECRET"
+    bad = good.replace("model", "401/model")
+    assert main([word.replace("GOOD", good).replace("BAD", bad) for word in command.split()])
+    assert "secret" not in "".join(capsys.readouterr()).lower()
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -107,9 +107,36 @@ def gradients():
     return weights
 
 
+def pinned():
+    """Needs to be rank 0 of four."""
+    return fx.symbolic_trace(lambda x: x.chunk(4)[0])
+
+
+def labelled():
+    layer = torch.nn.ReLU()
+    layer.__codegen__ = ["main"]
+    return layer
+
+
+class Irreps(tuple):
+    """Like e3nn's, its constructor parses text, and it has a length of its own."""
+
+    def __new__(cls, text):
+        return super().__new__(cls, text.split("+"))
+
+    def __len__(self):
+        raise NotImplementedError
+
+
+def subclassed():
+    noted = Irreps("0e+1o")
+    noted.note = [1]
+    return [noted, noted, Irreps("2e")]
+
+
 def main():
     with as_rank(0, 4):
-        for build in (values, graph, ranks, examples, region, gradients):
+        for build in (values, graph, ranks, examples, region, gradients, pinned, labelled, subclassed):
             if not (path := FOLDER / f"{build.__name__}.gpk").exists():
                 Pickler.dump(build(), path)
     sums = [f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}\n" for path in sorted(FOLDER.glob("*.gpk"))]

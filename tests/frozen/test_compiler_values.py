@@ -22,7 +22,7 @@ def test_the_files_are_unchanged():
     assert {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in cases.FOLDER.glob("*.gpk")} == listed
 
 
-@pytest.mark.parametrize("name", ["values", "graph", "ranks", "gradients"])
+@pytest.mark.parametrize("name", ["values", "graph", "ranks", "gradients", "pinned", "labelled", "subclassed"])
 def test_objects(name):
     with as_rank(0, 4):
         assert gp.differences(getattr(cases, name)(), load(name)) == []
@@ -30,6 +30,11 @@ def test_objects(name):
 
 def test_the_graph_runs():
     assert load("graph")(torch.ones(3)).item() == 1.5
+
+
+def test_the_pinned_graph_is_refused_on_another_rank():
+    with as_rank(1, 4), pytest.raises(gp.ProcessGroupError):
+        load("pinned")
 
 
 def test_example_values():
@@ -49,7 +54,9 @@ def test_a_compiled_region_is_recognised(monkeypatch):
         load("region", native=True)
 
 
-@pytest.mark.parametrize("name", ["values", "graph", "ranks", "examples", "region", "gradients"])
+@pytest.mark.parametrize(
+    "name", ["values", "graph", "ranks", "examples", "region", "gradients", "pinned", "subclassed"]
+)
 def test_a_reader_without_the_features_asks_for_an_upgrade(name, monkeypatch):
     monkeypatch.setattr(container, "FEATURES", {})
     with pytest.raises(gp.FormatVersionError, match="needs the features"):

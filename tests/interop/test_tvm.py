@@ -12,6 +12,8 @@ import graphpickle
 from tests.inputs.hard_graphs import Holder, via_dynamo
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 tvm = pytest.importorskip("tvm")
 relax = pytest.importorskip("tvm.relax")
 frontend = pytest.importorskip("tvm.relax.frontend.torch")

@@ -2,6 +2,7 @@
 
 import operator
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -74,6 +75,7 @@ def graph_modules(draw, depth=1):
     return fx.GraphModule(root, graph)
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(graph_modules(), st.booleans())
 def test_generated_graphs(gm, with_values):

@@ -65,6 +65,7 @@ def behaviour_of_interpreter(gm, args):
     return torch.fx.Interpreter(gm).run(*copy.deepcopy(args))
 
 
+@pytest.mark.slow
 def test_matches_in_a_fresh_process(tmp_path):
     built = {name: build() for name, build in CASES.items()}
     for name, pair in built.items():
@@ -88,6 +89,7 @@ def test_matches_in_a_fresh_process(tmp_path):
         assert gp.differences(behaviour(*pair), gp.load(tmp_path / f"{name}.result", trusted=TRUSTED)) == [], name
 
 
+@pytest.mark.slow
 def test_bytes_and_fingerprints_are_the_same_in_any_process():
     code = """
         import hashlib

@@ -11,6 +11,8 @@ from benchmarks import workloads
 from tests.support.processes import REPOSITORY, run_python
 from tests.support.round_trips import round_trip
 
+pytestmark = pytest.mark.slow
+
 
 def assert_same_in_a_fresh_process(folder, cases):
     """`cases` gives, by name: what to save, the arguments of each call, and what to trust."""

@@ -12,6 +12,8 @@ from torch.utils import _pytree as pytree
 import graphpickle as gp
 from tests.support.round_trips import round_trip
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", all_examples())
 def test_export_example(name):

@@ -108,6 +108,7 @@ HIDING = """
 """
 
 
+@pytest.mark.slow
 def test_loading_falls_back_when_the_names_are_gone(tmp_path):
     gm, args = private_calls()
     graphpickle.dump(gm, tmp_path / "private.gpk")

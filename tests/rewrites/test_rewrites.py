@@ -268,6 +268,7 @@ def test_an_input_used_twice_is_one_placeholder():
     assert fx.GraphModule({}, form)(t(3)) == 0
 
 
+@pytest.mark.slow
 def test_rules_are_cheap_to_import():
     run_python("""
         import sys, torch

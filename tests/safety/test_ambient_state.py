@@ -95,6 +95,7 @@ def loading(hold):
     gp.loads(gp.dumps(torch.ones(4)), progress=hold)
 
 
+@pytest.mark.slow
 def test_loads_that_overlap_do_not_keep_the_collector_off():
     with contextlib.ExitStack() as second:
         with thread_held_in(loading):
@@ -104,11 +105,13 @@ def test_loads_that_overlap_do_not_keep_the_collector_off():
     assert gc.isenabled()
 
 
+@pytest.mark.slow
 def test_a_child_forked_during_a_load_has_its_collector():
     with thread_held_in(loading):
         assert holds_in_a_fork(lambda: gc.isenabled() and gp.loads(gp.dumps(1)) == 1 and gc.isenabled())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_child_forked_while_code_is_generated_can_call_that_module(monkeypatch, moment):
     module = gp.loads(gp.dumps(torch.fx.symbolic_trace(lambda x: x + 1)))

@@ -192,6 +192,7 @@ def test_a_symbolic_size_is_not_evaluated(monkeypatch):
     assert len(gp.loads(payload, mode).shape[0].node.expr.args) == 12
 
 
+@pytest.mark.slow
 def test_arrays_that_never_end_are_not_allocated():
     payload = gp.dumps(1)
     frame = (b"\xdd" + struct.pack(">I", 100_000)) * 500 + bytes(100_000)

@@ -14,6 +14,7 @@ def test_the_seeds_load():
     ] == [True] * len(seeds())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [{}, {"fake": True}, {"meta": False}], ids=str)
 @pytest.mark.parametrize("count", [1500, pytest.param(30_000, marks=pytest.mark.sweep)])
 def test_mutated_tables(arguments, count):

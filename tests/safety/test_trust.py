@@ -162,6 +162,7 @@ def test_every_listed_name_is_the_one_that_the_writer_uses():
     assert checked > 1500
 
 
+@pytest.mark.slow
 def test_loading_opens_no_file_starts_no_process_and_imports_nothing_named(tmp_path):
     (tmp_path / "bait.py").write_text("open('imported', 'w')\ndef relu(x): return x\n")
     in_metadata = holding()

@@ -122,6 +122,7 @@ def test_a_subgraph_is_named_where_it_is_called():
     assert ("aten.gt.Scalar", "higher_order.cond", "bool[]") in drawn.edges
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capture", [traced, exported, compiled])
 def test_resnet_50_fits_a_page(capture):
     torchvision = pytest.importorskip("torchvision")
@@ -137,6 +138,7 @@ def llama_program(layers):
     return torch.export.export(workloads.Llama(layers), (ids,), dynamic_shapes=({1: torch.export.Dim.AUTO},))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [workloads.llama_dynamo, llama_program])
 def test_a_llama_shows_one_layer_and_folds_the_rest(build):
     pytest.importorskip("transformers")

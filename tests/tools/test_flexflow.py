@@ -349,6 +349,7 @@ def test_what_the_text_cannot_hold_of_a_module():
         to_flexflow(layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "stopping"), [("alexnet", 1), ("squeezenet1_1", 4)])
 def test_torchvision_models(name, stopping):
     model = getattr(pytest.importorskip("torchvision.models"), name)().eval()
@@ -385,6 +386,7 @@ STEPS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.lists(STEPS, min_size=1, max_size=4), st.booleans(), st.booleans())
 def test_whatever_is_written_computes_the_same(steps, with_shapes, known_rank):

@@ -76,6 +76,7 @@ def test_dead_code_elimination_keeps_regions(function):
     assert_same_behaviour(normal, gm, args)
 
 
+@pytest.mark.slow
 def test_dead_code_elimination_keeps_the_results_in_another_process(tmp_path):
     graphpickle.dump(normalize(with_private_calls()[0]), tmp_path / "normal.gpk")
     code = """

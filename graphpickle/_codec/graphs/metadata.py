@@ -6,9 +6,10 @@ What must not be lost is saved with the structure instead: see state.py.
 import collections
 import functools
 import itertools
+import operator
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
@@ -43,6 +44,7 @@ _STACK_TAGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_
 # The first release kept this here. torch calls it, so a name cannot stand in for the function.
 _CALLED_KEYS = ("_checkpoint_context_fn",)
 _UNAVAILABLE = object()
+_STRING = frozenset([str])
 
 LeftOut = dict[MetaEntry, str]
 """Why each entry cannot be kept."""
@@ -56,13 +58,15 @@ def _own_graph_attributes() -> frozenset[str]:
 class MetadataWriter:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._stacks: dict[tuple[Any, ...], int] = {}
+        self._last_stack: tuple[object, int] = None, 0
+        self._origins: dict[int, Operand] = {}  # by id(): the classes and functions in frames
         self._frames: dict[Any, Operand] = {}
         self._descriptions: dict[tuple[Operand, ...], int] = {}
         self._descriptions_seen: dict[tuple[Any, ...], int] = {}
         # Dynamo and NodeSource tell modules and graphs apart by id(). These numbers take its place.
         self._module_numbers: dict[str, int] = {}
         self._graph_numbers: dict[int, int] = {}
+        self._frame_keys: dict[str, Operand] = {}
         self._left_out: LeftOut = {}
         self._skipped: set[MetaEntry] = set()
         # Set on nodes and graphs themselves, where not even deepcopy keeps them.
@@ -123,7 +127,8 @@ class MetadataWriter:
         key_sets = list(map(tuple, metas))
         if self._skipped:
             key_sets = [tuple(key for key in meta if (id(meta), key) not in self._skipped) for meta in metas]
-        distinct = dict.fromkeys(key_sets)
+        distinct: dict[tuple[Any, ...], int] = collections.defaultdict(itertools.count().__next__)
+        own_sets = list(map(distinct.__getitem__, key_sets))
         wanted = {key for key in dict.fromkeys(itertools.chain(*distinct)) if self._is_wanted(key)}
         kept = {keys: tuple(key for key in keys if key in wanted) for keys in distinct}
         numbers = {keys: number for number, keys in enumerate(dict.fromkeys(kept.values()))}
@@ -131,12 +136,11 @@ class MetadataWriter:
             return NodeMetadata([], [], {})
         columns = {}
         for key in dict.fromkeys(itertools.chain(*numbers)):
-            holders = [meta for meta in metas if key in meta]
-            if self._skipped:
-                holders = [meta for meta in holders if (id(meta), key) not in self._skipped]
+            has_key = [key in keys for keys in distinct]
+            holders = metas if all(has_key) else list(itertools.compress(metas, map(has_key.__getitem__, own_sets)))
             columns[key] = self._column(key, holders)
-        chosen = {keys: numbers[kept[keys]] for keys in distinct}
-        return NodeMetadata(list(numbers), list(map(chosen.__getitem__, key_sets)), columns)
+        chosen = [numbers[kept[keys]] for keys in distinct]
+        return NodeMetadata(list(numbers), list(map(chosen.__getitem__, own_sets)), columns)
 
     def _is_wanted(self, key: Any) -> bool:
         accepts = self._encoder.options.node_metadata_key_filter
@@ -146,60 +150,79 @@ class MetadataWriter:
         encoder = self._encoder
         encoder.in_provenance = key in _PROVENANCE_KEYS
         encoder.recent = {}
-        encode = self._stack if key in STACK_KEYS else encoder.reference
-        column = []
-        for meta in metas:
+        values = list(map(operator.itemgetter(key), metas))
+        column: list[Operand] = []
+        while len(column) < len(metas):
+            rest = map(values.__getitem__, range(len(column), len(values)))
             try:
                 if type(key) is not str:
                     raise UnsupportedValueError("its key is not a string.")
-                column.append(encode(meta[key]))
+                column.extend(map(self._stack, rest) if key in STACK_KEYS else encoder.values(rest))
             except MemoryError:
                 raise
             except Exception as error:  # whatever torch or a user's class raises, the graph can still be saved
                 reason = error.reason if isinstance(error, UnsupportedValueError) else f"{error!r:.200}."
-                self._left_out[id(meta), key] = reason
+                self._left_out[id(metas[len(column)]), key] = reason
                 column.append(0)
-        return column
+        if set(map(type, column)) <= {int}:
+            return cast(list[int], column)
+        # A column holds numbers alone, so a string or None gets a row.
+        numbers = {x: x if type(x) is int else encoder.intern(("const", x)) for x in dict.fromkeys(column)}
+        return list(map(numbers.__getitem__, column))
 
-    def _stack(self, stack: Any) -> int:
+    def _stack(self, stack: Any) -> Operand:
         kind = type(stack)
         if kind not in _STACK_TAGS:
-            return self._encoder.reference(stack)
+            return self._encoder.value(stack)
         is_list = kind is list
         if is_list and not (stack and type(stack[0]) is tuple):
             return self._encoder.intern(("list", *self._encoder.items(stack)))
-        key = (kind, *(stack if is_list else stack.items()))
         try:
-            index = self._stacks.get(key)
-        except TypeError:  # it holds something that cannot be hashed
-            return self._encoder.reference(stack)
-        if index is None:
-            frames = list(map(self._frame, stack if is_list else stack.values()))
-            flat = frames if is_list else itertools.chain(*zip(map(self._frame_key, stack), frames, strict=True))
-            index = self._encoder.intern((_STACK_TAGS[kind], *flat))
-            if all(map(self._frames.__contains__, stack if is_list else stack.values())):
-                self._stacks[key] = index
+            # Hashing the frames is slow, and neighbouring nodes mostly have one stack.
+            frames = stack if is_list else list(stack.values())
+            if (shape := (kind, frames, is_list or list(stack))) == self._last_stack[0]:
+                return self._last_stack[1]
+            operands = list(map(self._frames.get, frames))
+        except (TypeError, RuntimeError, ValueError):  # it holds something that cannot be hashed or compared
+            return self._encoder.value(stack)
+        is_exact = True
+        if None in operands:
+            for position, frame in enumerate(frames):
+                if operands[position] is None:
+                    operands[position] = self._plain_frame(frame)
+                if operands[position] is None:
+                    operands[position], is_exact = self._encoder.value(frame), False
+        if not is_list:
+            is_exact &= _STRING.issuperset(map(type, stack))
+            keys = [self._frame_keys.get(name) or self._frame_key(name) for name in stack]
+            operands = list(itertools.chain.from_iterable(zip(keys, operands, strict=True)))
+        index = self._encoder.intern((_STACK_TAGS[kind], *operands))
+        if is_exact:
+            self._last_stack = shape, index
         return index
 
-    def _frame(self, frame: Any) -> Operand:
-        operand = self._frames.get(frame)
-        if operand is None:
-            operand = self._encoder.value(frame)
-            # Equality is exact for names, classes and functions. It would take 1 for True.
-            if type(frame) is tuple and all(type(part) is str or callable(part) for part in frame):
-                self._frames[frame] = operand
+    def _plain_frame(self, frame: Any) -> int | None:
+        """A name with a name, class or function, for which equality is exact. Elsewhere it would take 1 for True."""
+        if type(frame) is not tuple or len(frame) != 2 or type(frame[0]) is not str:
+            return None
+        name, origin = frame
+        if type(origin) is not str:
+            if not callable(origin):
+                return None
+            if id(origin) not in self._origins:
+                self._origins[id(origin)] = self._encoder.at("[1]", origin)
+            origin = self._origins[id(origin)]
+        operand = self._frames[frame] = self._encoder.intern(("tuple", name, origin))
         return operand
 
     def _frame_key(self, name: Any) -> Operand:
         """Dynamo keys a frame by id(module), with "@1" for a second call. No small number is an address."""
-        if type(name) is not str or len(name) < 9 or not name[:9].isdigit():
+        if type(name) is not str:
             return self._encoder.value(name)
         address, at, call = name.partition("@")
-        return (
-            f"{self._module_numbers.setdefault(address, len(self._module_numbers))}{at}{call}"
-            if address.isdigit()
-            else name
-        )
+        is_address = len(address) > 8 and address.isdigit()
+        number = self._module_numbers.setdefault(address, len(self._module_numbers)) if is_address else None
+        return self._frame_keys.setdefault(name, f"{number}{at}{call}" if is_address else name)
 
     def source(self, source: NodeSource) -> Row:
         pass_name, actions, node, earlier = provenance.source_parts(source)
@@ -254,7 +277,7 @@ def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
     has_risky_text = _has_risky_text(decoder.tables)
 
     def values_of(key: str, column: Any) -> list[Any]:
-        values = [objects[operand] if type(operand) is int else operand for operand in column]
+        values = list(map(objects.__getitem__ if type(column) is list else decoder.value, column))
         if key in STACK_KEYS:
             values = [value.copy() if type(value) in _STACK_TAGS else value for value in values]
         if failures or key in ("desc", *_CALLED_KEYS) or os.environ.get("FX_GRAPH_SHOW_META") == "1":
@@ -275,7 +298,7 @@ def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
                 for key in [key for key, value in node.meta.items() if value is _UNAVAILABLE]:
                     del node.meta[key]
     for shell, keys, operands, has_shape_env in () if only else decoder.tables.module_metadata:
-        entries = ((key, *values_of(key, [operand])) for key, operand in zip(keys, operands, strict=True))
+        entries = ((key, *values_of(key, (operand,))) for key, operand in zip(keys, operands, strict=True))
         objects[shell].meta.update({key: value for key, value in entries if value is not _UNAVAILABLE})
         if has_shape_env:
             objects[shell].shape_env = decoder.part(FakeWorld).shape_env()
@@ -297,14 +320,20 @@ def _has_risky_text(tables: Tables) -> bool:
 def _fill_nodes(
     nodes: list[fx.Node], metadata: NodeMetadata, values_of: Callable[..., list[Any]], only: str | None
 ) -> None:
-    columns = {key: iter(values_of(key, column)) for key, column in metadata.columns.items() if only in (None, key)}
-    # Each row draws the next value from each of its columns. The iterators do that without running Python code.
-    rows = [
-        zip(*(zip(itertools.repeat(key), columns[key]) for key in keys if key in columns), strict=False)
-        for keys in metadata.key_sets
-    ]
-    for node, chosen in zip(nodes, metadata.node_key_sets, strict=True):
-        node.meta.update(next(rows[chosen], ()))
+    """Column by column, in loops that run no Python code. Each node first gets its keys, in its own order."""
+    metas = list(map(operator.attrgetter("meta"), nodes))
+    blanks = [dict.fromkeys(key for key in keys if only in (None, key)) for keys in metadata.key_sets]
+    if any(len(blank) > 1 for blank in blanks):
+        _exhaust(map(dict.update, metas, map(blanks.__getitem__, metadata.node_key_sets)))
+    for key, column in metadata.columns.items():
+        if only in (None, key):
+            has_key = [key in blank for blank in blanks]
+            holders = itertools.compress(metas, map(has_key.__getitem__, metadata.node_key_sets))
+            _exhaust(map(operator.setitem, holders, itertools.repeat(key), values_of(key, column)))
+
+
+def _exhaust(steps: Iterator[object]) -> None:
+    collections.deque(steps, maxlen=0)
 
 
 def _why_unusable(key: str, value: Any) -> str | None:

@@ -1,6 +1,8 @@
 """Graphs: a column of names, a column of shared calls, and the inputs of each node."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from graphpickle._codec.decoder import Decoder, expect
 from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.graphs.ranks import write_pin
 from graphpickle._codec.graphs.state import StateWriter, set_state
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.torch_private import groups, nodes, triton_kernels
@@ -23,7 +26,7 @@ from graphpickle._format.tables import Call, Graph
 from graphpickle._format.validate.graphs import GraphValidator
 from graphpickle._rewrites.calls import has_rule, public_form
 from graphpickle._rewrites.printing import keep_mode_switches, print_public_names
-from graphpickle._torch import codegen, printing, pytrees
+from graphpickle._torch import codegen, pytrees
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
 
 codecs = Codecs()
@@ -42,6 +45,7 @@ class GraphWriter:
         self._has_groups = groups.is_initialized()
         self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
         self.positions: dict[fx.Graph, tuple[int, dict[fx.Node, int]]] = {}
+        self.meta_keys: dict[fx.Graph, set[object]] = {}  # that any of its nodes has
         self.nodes_met_early: list[fx.Node] = []  # before their graph, which may yet turn up
         self.knows_every_graph = False  # the graphs of such nodes have been written first
 
@@ -50,12 +54,13 @@ class GraphWriter:
         if encoder.in_metadata:
             raise UnsupportedValueError("a graph in metadata is not saved", remedy="Make it a child module.")
         members = self._in_order(graph)
-        positions = {node: position for position, node in enumerate(members)}
-        row = Graph([node.name for node in members], *self._columns(members, positions), None)
-        row.prints_public_names = printing.shows_public_names(graph)
+        positions = dict(zip(members, itertools.count()))
+        keys = self.meta_keys[graph] = set().union(*map(operator.attrgetter("meta"), members))
+        row = self._columns(members, positions, "is_wrapped" in keys)
+        row.prints_public_names = codegen.shows_public_names(graph)
         row.codegen = self._codegen(graph)
         try:
-            self._validator.validate(row, len(tables.values))
+            self._validator.validate_text(row, len(tables.values))
         except InvalidPayloadError as error:
             raise UnsupportedValueError(f"{error.problem}.", error.where) from None
         self.positions[graph] = len(tables.graphs), positions
@@ -63,22 +68,26 @@ class GraphWriter:
         tables.graphs.append(row)
         return "graph", len(tables.graphs) - 1
 
+    def pin(self, operand: int, graph: fx.Graph) -> None:
+        write_pin(self._encoder, operand, graph)
+
     def _in_order(self, graph: fx.Graph) -> list[fx.Node]:
         return list(graph.nodes)
 
     def _public_form(self, node: fx.Node) -> Operand:
         return self._encoder.value(public_form(node))
 
-    def _columns(self, members: list[fx.Node], positions: dict[fx.Node, int]) -> tuple[list[int], list[int]]:
-        calls, distances = [], []
+    def _columns(self, members: list[fx.Node], positions: dict[fx.Node, int], has_wrapped: bool) -> Graph:
+        names, calls, distances = [], [], []
         known, fields, key_of = self._calls, nodes.node_fields, self._key
         for position, node in enumerate(members):
-            op, target, args, kwargs, annotation = fields(node)
+            name, op, target, args, kwargs, annotation = fields(node)
+            names.append(name)
             inputs: dict[fx.Node, int] = {}
             if op == "call_function":
                 identity: Any = id(target)  # hashing an operator would run Python code
             else:
-                identity = None if op == "placeholder" and target == node.name else target
+                identity = None if op == "placeholder" and target == name else target
             try:
                 key = (
                     op,
@@ -86,24 +95,24 @@ class GraphWriter:
                     key_of(args, inputs, position, positions),
                     key_of(kwargs, inputs, position, positions) if kwargs else None,
                     id(annotation),
-                    "is_wrapped" in node.meta and bool(node.meta["is_wrapped"]),
+                    has_wrapped and bool(node.meta.get("is_wrapped")),
                 )
                 call = known.get(key)
                 if call is None:
-                    call = known[key] = self._add_call(node, inputs, key[-1])
+                    call = known[key] = self._add_like(node, inputs, key)
             except UnsupportedValueError as error:
                 raise error.inside(f"[{node.name!r}]") from error.__cause__
             calls.append(call)
             for used in inputs:
                 distances.append(position - positions[used])
-        return calls, distances
+        return Graph(names, calls, distances, None)
 
     def _key(
         self, values: Any, inputs: dict[fx.Node, int], user: int, positions: dict[fx.Node, int]
     ) -> tuple[Any, ...]:
         """Equal for arguments that are the same in type and bits, but for which nodes they use. Collects those."""
         key: list[Any] = [type(values)]
-        if isinstance(values, dict):
+        if key[0] is not tuple and isinstance(values, dict):
             values = [part for pair in values.items() for part in pair]
         for value in values:
             kind = type(value)
@@ -143,6 +152,16 @@ class GraphWriter:
             return encode()
         finally:
             self._slots, self._encoder.recent = outer
+
+    def _add_like(self, node: fx.Node, inputs: dict[fx.Node, int], key: tuple[Any, ...]) -> int:
+        """Each call of a child has a target of its own, and most have the rest in common."""
+        if node.op not in ("call_module", "get_attr") or type(node.target) is not str:
+            return self._add_call(node, inputs, key[-1])
+        calls, rest = self._encoder.tables.calls, (node.op, *key[2:])
+        if rest not in self._calls:
+            return self._calls.setdefault(rest, self._add_call(node, inputs, key[-1]))
+        calls.append(Call(node.op, node.target, *calls[self._calls[rest]][2:]))
+        return len(calls) - 1
 
     def _add_call(self, node: fx.Node, inputs: dict[fx.Node, int], wrapped: bool) -> int:
         encoder, given, kwargs = self._encoder, node.args, dict(node.kwargs)
@@ -209,7 +228,8 @@ def _encode_graph(encoder: Encoder, graph: fx.Graph) -> Operand:
     operand = encoder.shared(graph, lambda: writer.graph(graph))
     if is_new:
         index, _ = writer.positions[graph]
-        encoder.part(StateWriter).write_nodes(operand, *writer.graphs[index])
+        encoder.part(StateWriter).write_nodes(operand, *writer.graphs[index], writer.meta_keys[graph])
+        writer.pin(operand, graph)
     return operand
 
 

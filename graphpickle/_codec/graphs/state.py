@@ -25,9 +25,9 @@ class StateWriter:
         self.promoted: set[MetaEntry] = set()  # required, and found not to fit in the metadata
         self.written: set[MetaEntry] = set()
 
-    def write_nodes(self, operand: int, graph: fx.Graph, nodes: list[fx.Node]) -> None:
+    def write_nodes(self, operand: int, graph: fx.Graph, nodes: list[fx.Node], present: set[object]) -> None:
         keys = STATE_KEYS | QUANTIZER_KEYS if awaits_conversion(graph) else STATE_KEYS
-        if not self.promoted and keys.isdisjoint(set().union(*[node.meta for node in nodes])):
+        if not self.promoted and keys.isdisjoint(present):
             return
         accepts = self._encoder.options.node_metadata_key_filter or bool
         entries: list[Operand] = []

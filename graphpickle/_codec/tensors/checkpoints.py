@@ -6,41 +6,43 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from graphpickle._codec.tensors.externals import has_its_weights
-from graphpickle._format.files import clean_path, file_errors
+from graphpickle._format.files import clean_path, file_errors, missing_content
+from graphpickle._format.redaction import without_secrets
 from graphpickle._format.sources import file_source
 from graphpickle._format.tables import DATA, EXTERNAL, Tables
-from graphpickle._format.urls import as_url, file_system, url_errors, without_secrets
+from graphpickle._format.urls import as_url, download, list_folder
 from graphpickle.errors import StateDictError, UsageError
 
 _ENDING, _INDEX_ENDING = ".safetensors", ".safetensors.index.json"
 _USUAL_NAMES = ("model", "diffusion_pytorch_model")
-_HEADER_START = 8  # after its length
+_HEAD_BYTES = 256
 _SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
 
 
 class Checkpoint:
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._library = safetensors_library()
+    def __init__(self, location: str | os.PathLike[str], rename: Callable[[str], str] = str) -> None:
+        self._library, self._rename = safetensors_library(), rename
         place = as_url(location) or str(clean_path(location))
         if (names := _listing(place)) is not None:
-            chosen = [_beside(f"{place.rstrip('/')}/", name) for name in _choose(without_secrets(place), names)]
+            chosen = [_inside(place, name) for name in _choose(without_secrets(place), names)]
         else:
             chosen = [place]
-        self._index = _read_index(chosen[0]) if without_secrets(chosen[0]).lower().endswith(".json") else None
+        is_index = without_secrets(chosen[0]).lower().endswith(".json")
+        self._index = {rename(key): shard for key, shard in _read_index(chosen[0]).items()} if is_index else None
         self.shards = chosen if self._index is None else list(dict.fromkeys(self._index.values()))
+        self._names: set[str] = set()  # of the shards that have been opened
 
     def names(self) -> set[str]:
-        """The keys of all its tensors. Call it only once they have been read."""
-        if self._index is not None:
-            return set(self._index)
-        return {key for shard in self.shards for key in _keys_in(shard)}
+        """The keys of all its tensors."""
+        if self._index is None and not self._names:
+            self.read({})
+        return set(self._index or self._names)
 
     def read(self, devices: Mapping[str, str | None], *, mapped: bool = False) -> dict[str, torch.Tensor]:
         """These keys, each on its device, if any. One shard is open at a time, and one that has none is not opened."""
@@ -48,17 +50,20 @@ class Checkpoint:
         index = self._index
         needed = {shard for key, shard in index.items() if key in devices} if index else set(self.shards)
         for shard in filter(needed.__contains__, self.shards):
-            with _local_copy(shard) as path, self._opened(path, without_secrets(shard)) as file:
-                for key in file.keys():  # noqa: SIM118  (it is no dict)
+            with _local_copy(shard) as path, self._opened(path, shard) as file:
+                for stored in file.keys():  # noqa: SIM118  (it is no dict)
+                    self._names.add(key := self._rename(stored))
                     if key in devices and (index is None or index.get(key) == shard):
-                        tensor = file.get_tensor(key)  # it lies in a mapping of the file
+                        tensor = file.get_tensor(stored)  # it lies in a mapping of the file
                         state[key] = tensor.to(devices[key] or tensor.device, copy=not mapped)
         return state
 
     @contextlib.contextmanager
-    def _opened(self, path: str, name: str) -> Iterator[Any]:
-        with file_errors("read", name), open(path, "rb"):
-            pass  # the library's own error says nothing of the cause
+    def _opened(self, path: str, shard: str) -> Iterator[Any]:
+        name = without_secrets(shard)
+        # The library's own error says nothing of these causes.
+        with file_errors("read", shard), open(path, "rb") as raw:
+            _require_content(raw.read(_HEAD_BYTES), f"{name} cannot be read as safetensors")
         try:
             with self._library.safe_open(path, framework="pt", device="cpu") as file:
                 yield file
@@ -68,17 +73,13 @@ class Checkpoint:
             ) from error
 
 
-def read_checkpoint(
-    location: str | os.PathLike[str], tables: Tables, *, fake: bool, mapped: bool
-) -> dict[str, torch.Tensor]:
+def read_checkpoint(checkpoint: Checkpoint, tables: Tables, *, fake: bool, mapped: bool) -> dict[str, torch.Tensor]:
     """What the payload leaves out. Each tensor goes straight to its device, so the host never holds them all."""
-    if tables.externals is None:
-        raise has_its_weights()
     devices: dict[str, str | None] = {}
     for key, operand in tables.externals or ():
         kind = tables.tensor_storage_kind(operand) if isinstance(operand, int) and operand < 0 and not fake else None
         devices[key] = kind.device if kind is not None and kind.source in (DATA, EXTERNAL) else None
-    return Checkpoint(location).read(devices, mapped=mapped or fake)
+    return checkpoint.read(devices, mapped=mapped or fake)
 
 
 def safetensors_library() -> ModuleType:
@@ -98,9 +99,7 @@ def _listing(place: str) -> list[str] | None:
             return sorted(os.listdir(place)) if os.path.isdir(place) else None
     if without_secrets(place).lower().endswith((_ENDING, ".json")):
         return None
-    files, path = file_system(place)
-    with url_errors("list", place):
-        return sorted(posixpath.basename(name.rstrip("/")) for name in files.ls(path, detail=False))
+    return list_folder(place)
 
 
 def _choose(folder: str, names: list[str]) -> list[str]:
@@ -127,15 +126,23 @@ def _read_index(place: str) -> dict[str, str]:
     """By key: where its shard is."""
     with file_source(place) as source:
         text = bytes(source.read(0, source.size))
+    problem = f"{without_secrets(place)} is not an index of safetensors shards"
+    _require_content(text, problem)
     try:
-        names = dict(json.loads(text)["weight_map"])
-    except (ValueError, LookupError, TypeError, RecursionError):
-        names = {}
-    if not names or not all(type(name) is str for name in names.values()):
+        index = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise StateDictError(
-            f"{without_secrets(place)} is not an index of safetensors shards",
-            remedy=f"Name the model's folder, or its file that ends in {_INDEX_ENDING} or {_ENDING}.",
+            f"{problem}: it is not valid JSON ({error!s:.200})", remedy="Repair it, or download it again."
+        ) from None
+    if not isinstance(index, dict) or "weight_map" not in index:
+        raise StateDictError(
+            f"{problem}: it has no weight_map",
+            remedy=f"Name the index that was saved with the shards, or a file that ends in {_ENDING}.",
         )
+    names = index["weight_map"]
+    if not (isinstance(names, dict) and names and all(type(name) is str for name in names.values())):
+        cause = "does not map keys to the names of files" if names else "is empty"
+        raise StateDictError(f"{problem}: its weight_map {cause}", remedy="Save the model again, or download it again.")
     for name in set(names.values()):
         if name.startswith("/") or ".." in name.split("/") or ":" in name:
             raise StateDictError(
@@ -145,16 +152,24 @@ def _read_index(place: str) -> dict[str, str]:
     return {key: _beside(place, name) for key, name in names.items()}
 
 
-def _keys_in(shard: str) -> set[str]:
-    """From the header, which the library reads only in a local file. The shard is known to be sound."""
-    with file_source(shard) as source:
-        header = source.read(_HEADER_START, int.from_bytes(source.read(0, _HEADER_START), "little"))
-        return json.loads(bytes(header)).keys() - {"__metadata__"}
+def _require_content(head: bytes, problem: str) -> None:
+    if found := missing_content(head):
+        raise StateDictError(f"{problem}: {found[0]}", remedy=found[1])
+
+
+def _split_query(place: str) -> tuple[str, str]:
+    path, mark, query = place.partition("?") if as_url(place) else (place, "", "")
+    return path, mark + query
+
+
+def _inside(folder: str, name: str) -> str:
+    path, query = _split_query(folder)
+    return posixpath.join(path, name) + query
 
 
 def _beside(place: str, name: str) -> str:
-    path, mark, query = place.partition("?") if as_url(place) else (place, "", "")
-    return posixpath.join(posixpath.dirname(path), name) + mark + query
+    path, query = _split_query(place)
+    return posixpath.join(posixpath.dirname(path), name) + query
 
 
 @contextlib.contextmanager
@@ -162,9 +177,7 @@ def _local_copy(place: str) -> Iterator[str]:
     if not as_url(place):
         yield place
         return
-    files, path = file_system(place)
     with tempfile.TemporaryDirectory(prefix="graphpickle-") as folder:
         copy = os.path.join(folder, "shard")
-        with url_errors("read", place):
-            files.get_file(path, copy)
+        download(place, copy)
         yield copy

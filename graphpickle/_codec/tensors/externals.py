@@ -8,24 +8,25 @@ from torch import nn
 
 from graphpickle._codec.decoder import TORCH_REFUSALS, Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.graphs.compiled import AwaitedWeights, is_compiled
 from graphpickle._codec.registry import Codecs
+from graphpickle._codec.tensors.examples import fills
 from graphpickle._codec.tensors.fake_world import FakeWorld
+from graphpickle._codec.tensors.host_data import saved_as
 from graphpickle._codec.tensors.kinds import TensorKinds, with_grad_flags
 from graphpickle._codec.tensors.storages import copy_values, storage_bytes, zeroed
 from graphpickle._codec.tensors.tensor_loader import View, real_view, with_flags
 from graphpickle._codec.tensors.tensor_saver import TensorWriter
+from graphpickle._codec.tensors.unused_keys import is_traced_constant
 from graphpickle._codec.values.constants import parse_device
 from graphpickle._format.schema import External, GradientDtype, TensorHooks
 from graphpickle._format.tables import CONJUGATE, DATA, EXTERNAL, META, NEGATIVE, PARAMETER, REQUIRES_GRAD
 from graphpickle._torch import pytrees, tensors
-from graphpickle.compiled.program import CompiledProgram
 from graphpickle.errors import Argument, Phrase, StateDictError, UnsupportedValueError, UsageError
 
 codecs = Codecs()
 
 _LAZY_BITS = CONJUGATE | NEGATIVE
-# Tracing turns a tensor that the code makes into a buffer of this name, which no checkpoint of the model has.
-_TRACED_CONSTANT = "_tensor_constant"
 _PASS_WEIGHTS = Phrase("Pass the model's ", Argument("state_dict"), ", or ", Argument("fake", True), ".")
 
 
@@ -57,7 +58,7 @@ def _holders(root: object) -> Iterator[Any]:
         seen.add(id(value))
         if isinstance(value, nn.Module | torch.export.ExportedProgram):
             yield value
-        elif isinstance(value, CompiledProgram):
+        elif is_compiled(value):
             waiting.append(value.program)
         elif isinstance(value, list | tuple | dict):
             waiting += reversed(value.values() if isinstance(value, dict) else value)
@@ -67,9 +68,12 @@ def announce_externals(encoder: Encoder, state: dict[str, Any]) -> None:
     encoder.part(TensorKinds).external_keys.update({id(value): key for key, value in reversed(state.items())})
 
 
-def leave_out_externals(encoder: Encoder, state: dict[str, Any]) -> None:
-    """List the keys, and drop the data of each storage that they supply."""
-    tables = encoder.tables
+def leave_out_externals(encoder: Encoder, state: dict[str, Any] | None) -> None:
+    """List the keys, and drop the data of each storage that they supply. `state` is None unless the options ask."""
+    tables, awaited = encoder.tables, encoder.part(AwaitedWeights)
+    if state is None and not awaited:
+        return
+    state, without_data = {**awaited, **(state or {})}, set(map(id, awaited.values()))
     # A key whose value the module computes, as quantized layers do, has no operand: its data stays in the payload.
     held = {
         key: encoder.operands.get(id(value)) if isinstance(value, torch.Tensor) else None
@@ -80,29 +84,20 @@ def leave_out_externals(encoder: Encoder, state: dict[str, Any]) -> None:
         for key, operand in held.items()
         if operand is None or operand < 0 or tables.tag(operand) == "external"
     ]
-    supplied = {id(value) for key, value in state.items() if not _is_traced_constant(key)}
+    supplied = {id(saved_as(value)) for key, value in state.items() if not is_traced_constant(key)}
     kinds: dict[int, int] = {}
     for storage, views in enumerate(encoder.part(TensorWriter).views):
         index = tables.storages[storage]
         kind = tables.storage_kinds[index]
         external = [view for view in views if id(view) in supplied]
         covered = len(external) == len(views) or any(
-            _fills(view, kind.nbytes) for view in external if kind.source == DATA
+            fills(view, kind.nbytes) for view in external if kind.source == DATA
         )
-        if external and covered and kind.source == DATA:
+        if external and covered and (kind.source == DATA or id(external[0]) in without_data):
             if index not in kinds:
                 kinds[index] = len(tables.storage_kinds)
                 tables.storage_kinds.append(kind._replace(source=EXTERNAL))
             tables.storages[storage] = kinds[index]
-
-
-def _is_traced_constant(key: str) -> bool:
-    return key.rpartition(".")[2].startswith(_TRACED_CONSTANT)
-
-
-def _fills(tensor: torch.Tensor, nbytes: int) -> bool:
-    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.numel() * tensor.element_size() == nbytes and tensor.detach().permute(by_stride).is_contiguous()
 
 
 class Externals:
@@ -115,11 +110,9 @@ class Externals:
         self._operands = dict(decoder.tables.externals or ())  # by key
 
     def accept(self, state: Mapping[str, Any] | None, views: list[View]) -> None:
-        if self._tables.externals is None:
-            if state:
-                raise has_its_weights()
-            return
-        if self._decoder.fake and state is None:
+        if self._tables.externals is None or (
+            state is None and (self._decoder.fake or self._decoder.request.real_constants)
+        ):
             return
         self._state = state or {}
         keys: dict[Any, list[str]] = {}  # tied weights have several keys, of which one is enough
@@ -135,7 +128,7 @@ class Externals:
         present = [key for key in keys if key in self._state]
         if not present:
             return (
-                None if all(map(_is_traced_constant, keys)) and self._is_stored(operand) else f"{keys[0]!r} is missing"
+                None if all(map(is_traced_constant, keys)) and self._is_stored(operand) else f"{keys[0]!r} is missing"
             )
         if isinstance(operand, str):
             return None

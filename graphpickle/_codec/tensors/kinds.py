@@ -20,9 +20,8 @@ from graphpickle._codec.values.containers import encode_attributes
 from graphpickle._codec.values.extensions import encode_reduced
 from graphpickle._codec.values.objects import filled_slots
 from graphpickle._codec.values.references import encode_set_attributes, expect_class
-from graphpickle._format.dtypes import ITEM_SIZES, QUANTIZED_DTYPES
 from graphpickle._format.schema import Operand, Row
-from graphpickle._format.tables import CONJUGATE, NEGATIVE, PARAMETER, REQUIRES_GRAD
+from graphpickle._format.tables import CONJUGATE, ITEM_SIZES, NEGATIVE, PARAMETER, QUANTIZED_DTYPES, REQUIRES_GRAD
 from graphpickle._format.validate.tensors import elements_reached
 from graphpickle._torch import exotic, tensors
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
@@ -58,10 +57,9 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
     operand = encoder.operands.get(id(tensor))
     if type(operand) is int:
         return operand
-    kinds = encoder.part(TensorKinds)
-    key = (type(tensor), tensors.dispatch_signature(tensor))
+    kinds, attributes = encoder.part(TensorKinds), tensor.__dict__
+    key = (type(tensor), tensors.dispatch_signature(tensor, attributes))
     kind, fake, flags = kinds.get(key) or kinds.learn(key, tensor)
-    attributes = tensor.__dict__
     if kind == "dense":
         base = tensors.base_of(tensor) if fake else None
         # The parts of a sparse tensor are views of it, and it is described by them.
@@ -82,11 +80,11 @@ def encode_tensor(encoder: Encoder, tensor: torch.Tensor) -> Operand:
             f"a {kind} tensor of type {type(tensor).__qualname__} cannot be taken apart",
             remedy="Use an ordinary tensor, or give the class __tensor_flatten__ and __tensor_unflatten__.",
         )
-    if not fake and any(hooks := tensors.gradient_hooks(tensor)):
+    if not fake and (hooks := tensors.gradient_hooks(tensor)):
         encoder.add(("tensor_hooks", operand, *encoder.items(hooks, lambda _: ".hooks")))
     if (not fake or tensor.requires_grad) and kind != "functional" and _has_own_grad_dtype(tensor):
         encoder.add(("grad_dtype", operand, tensor.grad_dtype and torch_name(tensor.grad_dtype)))
-    if not attributes.keys() <= tensors.OWN_ATTRIBUTES:
+    if attributes and not tensors.OWN_ATTRIBUTES.issuperset(attributes):
         _encode_attributes(encoder, operand, kind, tensor)
     return operand
 
@@ -149,6 +147,8 @@ def _describe(encoder: Encoder, kind: str, tensor: torch.Tensor) -> Row:
     elif kind == "jagged":
         _encode_ragged_size(encoder, *exotic.ragged_size(tensor))
     try:
+        if encoder.in_metadata and kind in ("quantized", "nested") and not tensors.is_fake(tensor):
+            tensor = tensor.clone()  # their parts are whole storages, and metadata carries only its own elements
         parts = _PARTS[kind](tensor)
     except RuntimeError as error:
         raise UnsupportedValueError(

@@ -7,6 +7,7 @@ storage, uploaded through pinned memory; or else read into host storages that ar
 import collections
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -38,9 +39,10 @@ class StorageLoader:
         self._container, self._tables, self._whole = payload
         self._views, self._progress = views, progress
         self._done = self._total = 0
-        self._kinds = [self._tables.storage_kinds[kind] for kind in self._tables.storages]
-        first_layouts = dict(zip(self._tables.tensor_storages[::-1], self._tables.tensor_layouts[::-1], strict=True))
-        self._first_views = [views[first_layouts[storage]] for storage in range(len(self._kinds))]
+        self._kinds = list(map(self._tables.storage_kinds.__getitem__, self._tables.storages))
+        self._real = self._tables.storages_from(DATA, META)
+        rows = zip(self._tables.tensor_storages[::-1], self._tables.tensor_layouts[::-1], strict=True)
+        self._first_layouts = dict(rows) if self._real else {}
         self._devices = {kind.device: parse_device(kind.device) for kind in self._tables.storage_kinds}
         self._memories: list[torch.Tensor | None] = [None] * len(self._kinds)
 
@@ -60,11 +62,12 @@ class StorageLoader:
             elif types != {"meta"}:
                 through_host.append((chunk, place))
         uploaded = {first_storage(chunk) for chunk, _ in to_cuda}
-        for storage, kind in enumerate(self._kinds):
-            if self._memories[storage] is None and kind.source in (DATA, META):
+        for storage in self._real:
+            if self._memories[storage] is None:
+                kind = self._kinds[storage]
                 device = self._devices[kind.device]
                 if device_types[kind.device] in ("cpu", "meta") or storage in uploaded:
-                    self._memories[storage] = allocate(kind.nbytes, self._first_views[storage], device)
+                    self._memories[storage] = allocate(kind.nbytes, self._views[self._first_layouts[storage]], device)
                 elif not kind.nbytes:
                     self._memories[storage] = moved_to(torch.empty(0, dtype=torch.uint8, device=HOST), (), device)
         self._total = sum(chunk.length for chunk, _ in (*to_host, *to_cuda, *through_host))
@@ -79,7 +82,9 @@ class StorageLoader:
             if self._kinds[storage].device[:3] != "cpu":
                 return False
         for storage, _, length in run.pieces:
-            self._memories[storage] = mapped(mapping[offset : offset + length], self._first_views[storage])
+            self._memories[storage] = mapped(
+                mapping[offset : offset + length], self._views[self._first_layouts[storage]]
+            )
             offset += length + padding(length)
         return True
 
@@ -105,7 +110,7 @@ class StorageLoader:
             shared, offset = memoryview(bytearray(chunk.length)), 0
             weights.read_chunk(self._container, place, shared)
             for storage, _, length in chunk.pieces:
-                memory = self._memory(storage)
+                memory: Any = self._memories[storage]
                 if memory.is_cpu:
                     tensors.host_memory(memory.data_ptr(), length)[:] = shared[offset : offset + length]
                 offset += length + -length % ALIGNMENT

@@ -35,13 +35,13 @@ class StorageSaver:
             if self._host_copy is None or self._host_copy[0] != storage:
                 host = torch.zeros(self._views[storage][0].untyped_storage().nbytes(), dtype=torch.uint8, device="cpu")
                 for tensor in self._views[storage]:
-                    copy_values(view_like(host, tensor), tensor.detach().cpu())
+                    copy_values(view_like(host, tensor, int(tensor.storage_offset())), tensor.detach().cpu())
                 self._host_copy = storage, host
             return self._host_copy[1]
 
 
-def view_like(memory: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+def view_like(memory: torch.Tensor, model: torch.Tensor, offset: int) -> torch.Tensor:
     view = torch.empty(0, dtype=model.dtype, device=memory.device)
-    view.set_(memory.untyped_storage(), model.storage_offset(), model.shape, model.stride())  # type: ignore[call-overload]
+    view.set_(memory.untyped_storage(), offset, model.shape, model.stride())  # type: ignore[call-overload]
     tensors.set_lazy_bits(view, model.is_conj(), model.is_neg())
     return view

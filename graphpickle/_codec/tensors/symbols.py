@@ -27,18 +27,10 @@ class SymbolWriter:
         self._encoder = encoder
         self._table: Any = None
         self._rows: dict[tuple[Any, ...], int] = {}
-        self._extents: dict[tuple[Any, ...], tuple[Extent, ...]] = {}
         self.graph: fx.Graph | None = None  # a bare symbol belongs to the ShapeEnv of the graph that it is found near
 
     def extents(self, values: Any) -> tuple[Extent, ...]:
-        key = fake_modes.size_identities(values)
-        extents = self._extents.get(key)
-        if extents is None:
-            extents = self._extents[key] = tuple(
-                [value if type(value) is int else self._extent(value) for value in values]
-            )
-            self._encoder.keep_alive.append(values)
-        return extents
+        return tuple([value if type(value) is int else self._extent(value) for value in values])
 
     def _extent(self, value: torch.SymInt) -> Extent:
         # torch may turn a symbolic size that has become constant into an int at any time, so it is saved as one.

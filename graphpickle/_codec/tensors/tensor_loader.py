@@ -1,5 +1,9 @@
 """The tensor tables into strided tensors, real or fake."""
 
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +12,7 @@ from graphpickle._codec.decoder import Decoder
 from graphpickle._codec.tensors.fake_world import FakeWorld
 from graphpickle._codec.tensors.symbols import SymbolReader
 from graphpickle._codec.values.constants import parse_device, torch_constant
-from graphpickle._format.dtypes import ITEM_SIZES
-from graphpickle._format.tables import CONJUGATE, NEGATIVE, NOT_LEAF, PARAMETER, REQUIRES_GRAD, Layout
+from graphpickle._format.tables import CONJUGATE, ITEM_SIZES, NEGATIVE, NOT_LEAF, PARAMETER, REQUIRES_GRAD, Layout
 from graphpickle._format.validate.tensors import elements_reached
 from graphpickle._torch import fakes, tensors
 
@@ -61,71 +64,76 @@ def with_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
 def build_tensors(decoder: Decoder, views: list[View], memories: list[torch.Tensor | None]) -> list[torch.Tensor]:
     """`memories` has None for a fake storage. For a real one it has its bytes, or its first tensor."""
     tables = decoder.tables
-    built: list[torch.Tensor] = []
-    fake = _FakeBuilder(decoder, views) if type(None) in map(type, memories) else None
-    unclaimed = set(range(len(memories)))
-    for layout, storage, back in zip(tables.tensor_layouts, tables.tensor_storages, tables.tensor_bases, strict=True):
-        memory = memories[storage]
-        if memory is None:
-            built.append(fake.build(layout, storage, built[-back] if back else None))  # type: ignore[union-attr]
-            continue
-        view = views[layout]
-        is_whole = storage in unclaimed and memory.dtype is not torch.uint8
-        unclaimed.discard(storage)
-        built.append(with_flags(memory if is_whole else real_view(memory, view), view.flags))
+    is_fake = [memories[storage] is None for storage in tables.tensor_storages]
+    built = _build_fakes(decoder, views, is_fake) if any(is_fake) else {}
+    if len(built) == len(is_fake):
+        return list(built.values())
+    claimed = set()
+    for tensor in itertools.compress(itertools.count(), map(operator.not_, is_fake)):
+        storage, view = tables.tensor_storages[tensor], views[tables.tensor_layouts[tensor]]
+        memory: Any = memories[storage]
+        if storage in claimed or memory.dtype is torch.uint8:
+            memory = real_view(memory, view)
+        claimed.add(storage)
+        built[tensor] = with_flags(memory, view.flags) if view.flags else memory
+    return list(map(built.__getitem__, range(len(is_fake))))
+
+
+def _build_fakes(decoder: Decoder, views: list[View], is_fake: list[bool]) -> dict[int, torch.Tensor]:
+    """By their rows. All are stamped as plain leaves first, and then the few that are more than that get the rest."""
+    tables, maker = decoder.tables, fakes.fake_maker(decoder.part(FakeWorld).mode())
+    rows, layouts, storages = (
+        list(itertools.compress(column, is_fake))
+        for column in (range(len(is_fake)), tables.tensor_layouts, tables.tensor_storages)
+    )
+    pairs = list(zip(layouts, map(tables.storages.__getitem__, storages), strict=True))
+    prototypes = _prototypes(decoder, views, dict.fromkeys(pairs))
+    built = dict(zip(rows, maker.leaves(map(prototypes.__getitem__, pairs), storages), strict=True))
+    if any(tables.tensor_bases) or any(views[layout].flags for layout, _ in prototypes):
+        for row, pair, storage in zip(rows, pairs, storages, strict=True):
+            view, back = views[pair[0]], tables.tensor_bases[row]
+            if view.flags or back:
+                base = built[row - back] if back else None
+                leaf, built[row] = [built[row]], prototypes[pair].meta  # so that the list alone holds the leaf
+                built[row] = _finish_fake(maker, leaf, prototypes[pair], storage, view, base)
     return built
 
 
-class _FakeBuilder:
-    def __init__(self, decoder: Decoder, views: list[View]) -> None:
-        self._tables, self._views = decoder.tables, views
-        self._extents = decoder.part(SymbolReader).extents
-        self._maker = fakes.fake_maker(decoder.part(FakeWorld).mode())
-        self._sized_storages: dict[int, torch.UntypedStorage] = {}
-        self._prototypes: dict[tuple[int, int], tuple[torch.Tensor, torch.device]] = {}
-        self._first_views: dict[int, tuple[torch.Tensor, torch.device, int]] = {}
+def _prototypes(
+    decoder: Decoder, views: list[View], pairs: Iterable[tuple[int, int]]
+) -> dict[tuple[int, int], fakes.Prototype]:
+    """For each pair of a layout and a kind of storage."""
+    extents, prototypes = decoder.part(SymbolReader).extents, {}
+    device_of = functools.cache(parse_device)
+    blank_of = functools.cache(lambda nbytes: fakes.meta_bytes(*extents((nbytes,))))
+    for layout, kind in pairs:
+        view, (_, device, nbytes, _) = views[layout], decoder.tables.storage_kinds[kind]
+        meta = fakes.meta_view(blank_of(nbytes).untyped_storage(), view.dtype, *view.geometry)
+        if view.flags & _LAZY_BITS:
+            tensors.set_lazy_bits(meta, bool(view.flags & CONJUGATE), bool(view.flags & NEGATIVE))
+        prototypes[layout, kind] = fakes.Prototype(meta, blank_of(nbytes), device_of(device))
+    return prototypes
 
-    def build(self, layout: int, storage: int, base: torch.Tensor | None) -> torch.Tensor:
-        view = self._views[layout]
-        first = self._first_views.get(storage)
-        if first is None:
-            key = (layout, self._tables.storages[storage])
-            prototype, device = self._prototypes.get(key) or self._add_prototype(*key)
-            meta = self._maker.on_new_storage(prototype)
-            self._first_views[storage] = meta, device, layout
-        else:
-            meta, device, first_layout = first
-            if meta.dtype is not view.dtype:
-                meta = fakes.meta_view(meta.untyped_storage(), view.dtype, *view.geometry)
-            elif first_layout != layout:
-                meta = meta.as_strided(*view.geometry)
-        if base is None and not view.flags:
-            return self._maker.wrap(meta, device)
-        return self._build_with_flags(meta, device, view, base)
 
-    def _add_prototype(self, layout: int, kind: int) -> tuple[torch.Tensor, torch.device]:
-        _, device, nbytes, _ = self._tables.storage_kinds[kind]
-        if nbytes not in self._sized_storages:
-            self._sized_storages[nbytes] = fakes.meta_storage(*self._extents((nbytes,)))
-        view = self._views[layout]
-        prototype = fakes.meta_view(self._sized_storages[nbytes], view.dtype, *view.geometry), parse_device(device)
-        self._prototypes[layout, kind] = prototype
-        return prototype
-
-    def _build_with_flags(self, meta: torch.Tensor, device: torch.device, view: View, base: Any) -> torch.Tensor:
-        flags = view.flags
-        if flags & _LAZY_BITS:
-            meta = meta.detach()
-            tensors.set_lazy_bits(meta, bool(flags & CONJUGATE), bool(flags & NEGATIVE))
-        has_history = bool(flags & NOT_LEAF) and fakes.autograd_works_on(device)
-        if base is None:
-            fake = self._maker.wrap(meta, device)
-            fake = self._maker.with_history(fake) if has_history else fake
-        else:
-            with torch.set_grad_enabled(has_history or not base.requires_grad):
-                if has_history and not base.requires_grad:  # an earlier view of the base was what required it
-                    base = self._maker.view(base, meta, device, view.geometry).requires_grad_()
-                fake = self._maker.view(base, meta, device, view.geometry)
-        if flags & REQUIRES_GRAD and not fake.requires_grad:
-            fake.requires_grad_()
-        return tensors.as_parameter(fake, fake.requires_grad) if flags & PARAMETER and fake.is_leaf else fake
+def _finish_fake(
+    maker: fakes.PlainMaker,
+    leaf: list[torch.Tensor],
+    prototype: fakes.Prototype,
+    storage: int,
+    view: View,
+    base: torch.Tensor | None,
+) -> torch.Tensor:
+    flags = view.flags
+    has_history = bool(flags & NOT_LEAF) and fakes.autograd_works_on(prototype.device)
+    if base is None:
+        fake = maker.with_history(leaf.pop()) if has_history else leaf.pop()
+    elif base.requires_grad and not has_history:
+        with torch.no_grad():
+            fake = maker.view(base, leaf, view.geometry)
+    else:
+        if has_history and not base.requires_grad:  # an earlier view of the base was what required it
+            base = maker.view(base, maker.leaves([prototype], [storage]), view.geometry).requires_grad_()
+        fake = maker.view(base, leaf, view.geometry)
+    if flags & REQUIRES_GRAD and not fake.requires_grad:
+        fake.requires_grad_()
+    return tensors.as_parameter(fake, fake.requires_grad) if flags & PARAMETER and fake.is_leaf else fake

@@ -1,18 +1,45 @@
 """Strided tensors into the tensor tables: a layout, a storage, and for a fake view its base."""
 
-from typing import Any
+import dataclasses
+from typing import TypeVar
 
 import torch
 
 from graphpickle._codec.encoder import Encoder
+from graphpickle._codec.tensors.host_data import ON_HOST
 from graphpickle._codec.tensors.symbols import SymbolWriter
 from graphpickle._codec.torch_private import fake_modes
 from graphpickle._codec.values.constants import torch_name
-from graphpickle._format.dtypes import ITEM_SIZES
-from graphpickle._format.tables import DATA, FAKE, META, NOT_LEAF, REQUIRES_GRAD, Layout, StorageKind
+from graphpickle._format.tables import DATA, FAKE, ITEM_SIZES, META, NOT_LEAF, REQUIRES_GRAD, Layout, StorageKind
 from graphpickle._format.validate.tensors import validate_view
 from graphpickle._torch import tensors
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
+
+T = TypeVar("T")
+Size = int | torch.SymInt
+StandIns = dict[tuple[object, ...], tuple[torch.Tensor, torch.Tensor]]
+"""By view_key(): a tensor, kept so that its key stays its own, and the one whose memory is saved in its place."""
+
+
+def view_key(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Unlike id(), the same each time that a tensor is taken apart into new views."""
+    return tensors.storage_identity(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+@dataclasses.dataclass(slots=True)
+class _Form:
+    """The rows for the tensors of one description."""
+
+    layout: int
+    sizes: tuple[Size, ...]  # kept alive, since the key holds the id() of the symbolic ones
+    kind: int | None = None  # of a storage whose first tensor is such, once there is one
+
+
+def _intern(row: T, numbers: dict[T, int], table: list[T]) -> int:
+    if row not in numbers:
+        numbers[row] = len(table)
+        table.append(row)
+    return numbers[row]
 
 
 class TensorWriter:
@@ -21,35 +48,48 @@ class TensorWriter:
         self._encoder = encoder
         self._symbols = encoder.part(SymbolWriter)
         self._drops_data = encoder.options.tensors == "fake"
-        self._layouts: dict[tuple[Any, ...], int] = {}
-        self._kinds: dict[tuple[Any, ...], int] = {}
-        self._storages: dict[tuple[int, torch.device], int] = {}
+        self._forms: dict[tuple[object, ...], _Form] = {}
+        self._has_host_data = bool(ON_HOST) and not self._drops_data
+        self._layouts: dict[Layout, int] = {}
+        self._kinds: dict[StorageKind, int] = {}
+        self._storages: dict[tuple[torch.UntypedStorage, torch.device], int] = {}  # each has one Python object
         self._checked_views: set[tuple[int, int]] = set()
         self._has_settings = False
         self.views: list[list[torch.Tensor]] = []  # by storage: the tensors that view it
+        self.stand_ins: StandIns = {}
 
     def add(self, tensor: torch.Tensor, fake: bool, flags: int, base: int | None = None) -> int:
         """Returns the tensor's operand. `flags` are those that follow from its kind; `base` is an operand."""
-        tables = self._tables
         if tensor.requires_grad:
             flags |= REQUIRES_GRAD | (NOT_LEAF if fake and not tensor.is_leaf else 0)
-        shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
-        if fake and tensors.has_symbolic_sizes(tensor):
-            key: tuple[Any, ...] = (tensor.dtype, flags, self._symbols.extents((*shape, *stride, offset)))
+        device = tensor.device
+        if fake and self._has_host_data and tensor in ON_HOST:
+            tensor, fake, base = ON_HOST[tensor], False, None
+        if self.stand_ins and not fake:
+            self._encoder.keep_alive.append(tensor)
+            _, tensor = self.stand_ins.get(view_key(tensor), (tensor, tensor))
+        dtype, memory = tensor.dtype, tensor.untyped_storage()
+        sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset(), memory.nbytes())
+        is_symbolic = fake and (type(sizes[-1]) is not int or tensors.has_symbolic_sizes(tensor))
+        # A model has few such descriptions, so all that follows from one is worked out once.
+        key = (fake, flags, dtype, device, fake_modes.size_identities(sizes) if is_symbolic else sizes)
+        form = self._forms.get(key)
+        if form is None:
+            form = self._forms[key] = _Form(self._layout(dtype, flags, sizes[:-1]), sizes)
+        tables = self._tables
+        storage = self._storages.setdefault((memory, device), len(self.views))
+        if storage < len(self.views):
+            self.views[storage].append(tensor)
+            kind = tables.storages[storage]
         else:
-            key = (tensor.dtype, flags, (*shape, *stride, offset))
-        layout = self._layouts.get(key)
-        if layout is None:
-            layout = self._layouts[key] = self._add_layout(*key)
-        identity = (tensors.storage_identity(tensor), tensor.device)
-        storage = self._storages.get(identity)
-        if storage is None:
-            storage = self._storages[identity] = self._add_storage(tensor, identity[1], fake)
-        self.views[storage].append(tensor)
-        if not fake and (layout, tables.storages[storage]) not in self._checked_views:
-            self._check_view(layout, tables.storages[storage])
+            if form.kind is None:
+                form.kind = self._kind(tensor, device, sizes[-1], fake)
+            self.views.append([tensor])
+            tables.storages.append(kind := form.kind)
+        if not fake and (form.layout, kind) not in self._checked_views:
+            self._check_view(form.layout, kind)
         index = len(tables.tensor_layouts)
-        tables.tensor_layouts.append(layout)
+        tables.tensor_layouts.append(form.layout)
         tables.tensor_storages.append(storage)
         # set_() moves a view to another storage and leaves its _base behind.
         tables.tensor_bases.append(
@@ -57,31 +97,24 @@ class TensorWriter:
         )
         return ~index
 
-    def _add_layout(self, dtype: torch.dtype, flags: int, extents: tuple[int, ...]) -> int:
+    def _layout(self, dtype: torch.dtype, flags: int, sizes: tuple[Size, ...]) -> int:
         if torch_name(dtype) not in ITEM_SIZES:
             raise UnsupportedValueError(
                 f"{dtype} is newer than this graphpickle", remedy="Upgrade it, or view the tensor as uint8."
             )
-        rank = len(extents) // 2
-        self._tables.layouts.append(Layout(torch_name(dtype), extents[:rank], extents[rank:-1], extents[-1], flags))
-        return len(self._tables.layouts) - 1
+        extents, rank = self._symbols.extents(sizes), len(sizes) // 2
+        layout = Layout(torch_name(dtype), extents[:rank], extents[rank:-1], extents[-1], flags)
+        return _intern(layout, self._layouts, self._tables.layouts)
 
-    def _add_storage(self, tensor: torch.Tensor, device: torch.device, fake: bool) -> int:
-        nbytes = tensor.untyped_storage().nbytes()
-        if type(nbytes) is not int:
-            (nbytes,) = self._symbols.extents((nbytes,))
-        key = (fake or (self._drops_data and not tensor.is_meta), device, nbytes, tensor.dtype)
-        kind = self._kinds.get(key)
-        if kind is None:
-            source = FAKE if key[0] else META if tensor.is_meta else DATA
-            kind = self._kinds[key] = len(self._tables.storage_kinds)
-            self._tables.storage_kinds.append(StorageKind(source, str(device), nbytes, torch_name(tensor.dtype)))
-            if fake and not self._has_settings:
-                self._has_settings = True
-                self._tables.settings.extend(fake_modes.settings_of(tensors.fake_mode_of(tensor)))
-        self._tables.storages.append(kind)
-        self.views.append([])
-        return len(self.views) - 1
+    def _kind(self, tensor: torch.Tensor, device: torch.device, nbytes: Size, fake: bool) -> int:
+        if fake and not self._has_settings:
+            self._has_settings = True
+            self._tables.settings.extend(fake_modes.settings_of(tensors.fake_mode_of(tensor)))
+        source = FAKE if fake or (self._drops_data and not tensor.is_meta) else META if tensor.is_meta else DATA
+        (extent,) = self._symbols.extents((nbytes,))
+        return _intern(
+            StorageKind(source, str(device), extent, torch_name(tensor.dtype)), self._kinds, self._tables.storage_kinds
+        )
 
     def _check_view(self, layout: int, kind: int) -> None:
         try:

@@ -22,10 +22,18 @@ VALUE_RANGES = "torch.utils._sympy.value_ranges.ValueRanges"
 
 def size_identities(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
     """Equal only for equal sizes, as long as they are kept alive. sympy shares equal expressions, but hashes slowly."""
+    key, env = [], None
     try:
-        return tuple([size if type(size) is int else (id(size.node._expr), id(size.node.shape_env)) for size in sizes])
+        for size in sizes:
+            if type(size) is int:
+                key.append(size)
+            else:  # The sizes of one tensor have one ShapeEnv.
+                node = size.node
+                key.append(-id(node._expr))
+                env = env or node.shape_env
     except AttributeError:  # the ragged size of a real nested tensor has no expression
         return (object(),)
+    return id(env), *key
 
 
 def settings_of(mode: Any) -> list[tuple[str, bool]]:

@@ -32,6 +32,13 @@ def is_initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def traces_for_all_ranks() -> bool:
+    """Whether torch has been told to keep a rank's coordinate symbolic."""
+    if hasattr(torch.compiler.config, "compile_on_one_rank"):
+        return torch.compiler.config.compile_on_one_rank
+    return getattr(getattr(dist, "config", None), "compile_on_one_rank", False)  # its place in earlier versions
+
+
 def local_groups() -> dict[Group, "dist.ProcessGroup"]:
     known = dist.distributed_c10d._world.pg_group_ranks if is_initialized() else {}
     joined = [group for group in known if isinstance(group, dist.ProcessGroup)]  # a marker stands for the others

@@ -10,7 +10,7 @@ from torch import fx
 from torch._C import _NodeBase  # type: ignore[attr-defined]
 
 # Node.args and Node.kwargs are Python properties over these.
-node_fields = operator.attrgetter("op", "target", "_args", "_kwargs", "type")
+node_fields = operator.attrgetter("name", "op", "target", "_args", "_kwargs", "type")
 
 
 @dataclasses.dataclass(frozen=True)

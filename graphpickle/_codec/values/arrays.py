@@ -96,6 +96,12 @@ class ArrayWriter:
     def array(self, array: np.ndarray) -> int:
         if array.size and _is_plain(array) and _owner(array) is array:
             return self._memory(array)
+        if (
+            self._encoder.in_metadata
+            and id(_owner(array)) not in self._memories
+            and _owner(array).nbytes > array.nbytes
+        ):
+            return self._encoder.shared(array, lambda: self._whole(array))  # without the rest of what it was cut from
         return self._encoder.shared(array, lambda: self._view(array) if array.size else self._whole(array))
 
     def _whole(self, array: np.ndarray) -> Row:

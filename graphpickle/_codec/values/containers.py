@@ -10,9 +10,9 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs
+from graphpickle._codec.values.dunders import require_newer_reader, reserved_dunder
 from graphpickle._codec.values.references import bindable
 from graphpickle._format.schema import Operand
-from graphpickle._format.text import is_dunder
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.tensors import CUSTOM_REPR, is_torchs_attribute
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError
@@ -65,24 +65,34 @@ def _contents(encoder: Encoder, value: Any) -> list[Operand]:
     )
 
 
-def _filled(make: Callable[[Any], T], arrange: Callable[[tuple[Any, ...]], object], items: tuple[Any, ...]) -> T:
-    try:
-        return make(arrange(items))
-    except TypeError as error:
-        if "unhashable" not in str(error):  # a user's __hash__ or __eq__ raised it
-            raise
-        raise InvalidPayloadError("a key of a dict or set cannot be hashed") from None
+def _decoder_of(kind: Callable[[Any], T]) -> Callable[..., T]:
+    """For a dict or a set. It does all in one call, since most of a payload's rows are such or tuples."""
+    step = 2 if isinstance(kind, type) and issubclass(kind, dict) else 1
+
+    def decode(_: Decoder, *flat: Any) -> T:
+        try:
+            if len(flat) > step * _MAX_EQUAL_HASHES:
+                _spread(flat[::step])
+            items = iter(flat)
+            return kind(zip(items, items) if step == 2 else items)  # noqa: B905  (the keyword is slow)
+        except TypeError as error:
+            if "unhashable" not in str(error):  # a user's __hash__ or __eq__ raised it
+                raise
+            raise InvalidPayloadError("a key of a dict or set cannot be hashed") from None
+
+    return decode
 
 
-def _define(tag: str, kind: type, *, mutable: bool) -> None:
+def _define(tag: str, kind: Any, *, mutable: bool) -> None:
     if mutable:
         codecs.encodes(kind)(lambda encoder, value: encoder.shared(value, lambda: (tag, *_contents(encoder, value))))
     else:
         codecs.encodes(kind)(
             lambda encoder, value: encoder.by_content(value, lambda: (tag, *_contents(encoder, value)))
         )
-    arrange: Any = as_pairs if issubclass(kind, dict) else _spread if kind in (set, frozenset) else tuple
-    codecs.decodes(tag)(lambda _, *items: _filled(kind, arrange, items))
+    codecs.decodes(tag)(
+        _decoder_of(kind) if issubclass(kind, dict | set | frozenset) else lambda _, *items: kind(items)
+    )
 
 
 _define("list", list, mutable=True)
@@ -113,25 +123,34 @@ def _encode_ordered_dict(encoder: Encoder, value: Any) -> Operand:
     return operand
 
 
-codecs.decodes("ordered_dict")(lambda _, *flat: _filled(collections.OrderedDict, as_pairs, flat))
+codecs.decodes("ordered_dict")(_decoder_of(collections.OrderedDict))
 
 
 def encode_attributes(encoder: Encoder, operand: int, owner: Any, attributes: dict[str, Any]) -> None:
     """The Python attributes of a tensor or an OrderedDict."""
-    if reserved := [name for name in attributes if type(name) is not str or _is_reserved(owner, name)]:
+    if reserved := _reserved_names(owner, attributes):
         raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of its class", remedy="Remove it.")
     if attributes:
+        require_newer_reader(encoder, attributes)
         encoder.add(("attributes", operand, encoder.intern(("fixed_dict", *encoder.pairs(attributes, ".{}")))))
 
 
-def _is_reserved(owner: Any, name: str) -> bool:
+def _reserved_names(owner: object, attributes: dict[str, object]) -> list[str]:
     base = torch.Tensor if isinstance(owner, torch.Tensor) else collections.OrderedDict
-    return is_torchs_attribute(name) or is_dunder(name) or name == CUSTOM_REPR or hasattr(base, name)
+    return [
+        name
+        for name, value in attributes.items()
+        if type(name) is not str
+        or is_torchs_attribute(name)
+        or reserved_dunder({name: value})
+        or name == CUSTOM_REPR
+        or hasattr(base, name)
+    ]
 
 
 @codecs.decodes("attributes")
 def _decode_attributes(_: Decoder, owner: Any, attributes: dict[str, Any]) -> None:
-    if any(type(name) is not str or _is_reserved(owner, name) for name in attributes):
+    if _reserved_names(owner, attributes):
         raise InvalidPayloadError("a value has an attribute that hides one of its class")
     for name, value in attributes.items():
         vars(owner).setdefault(name, value)  # a tensor from state_dict= keeps its own
@@ -163,7 +182,7 @@ def _encode_default_dict(encoder: Encoder, value: Any) -> Operand:
 
 @codecs.decodes("default_dict")
 def _decode_default_dict(decoder: Decoder, factory: Callable[[], Any] | None, *flat: Any) -> dict[Any, Any]:
-    return collections.defaultdict(bindable(decoder, factory), _filled(dict, as_pairs, flat))
+    return collections.defaultdict(bindable(decoder, factory), _decoder_of(dict)(decoder, *flat))
 
 
 @codecs.encodes(collections.deque)

@@ -7,7 +7,7 @@ from graphpickle._codec.decoder import Decoder
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs
 from graphpickle._format.schema import Operand, Reduced, Row
-from graphpickle._targets.registered import REGISTRATIONS, registered_name
+from graphpickle._targets.names import REGISTRATIONS, registered_name
 from graphpickle._targets.table import Name
 from graphpickle.errors import InvalidPayloadError, UnsupportedValueError, UntrustedError
 

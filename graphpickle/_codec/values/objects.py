@@ -18,9 +18,10 @@ from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.registry import Codecs, Encode
 from graphpickle._codec.torch_private import groups
 from graphpickle._codec.values.containers import as_pairs
+from graphpickle._codec.values.dunders import require_newer_reader, reserved_dunder
 from graphpickle._codec.values.references import encode_by_name, encode_nameless, expect_class
 from graphpickle._format.schema import Operand, Row
-from graphpickle._format.text import is_dunder, is_identifier
+from graphpickle._format.text import is_identifier
 from graphpickle._targets.names import name_of
 from graphpickle._targets.table import ANNOTATIONS, builtin_names
 from graphpickle._torch import pytrees
@@ -30,6 +31,7 @@ from graphpickle.errors import InvalidPayloadError, MissingNameError, Unsupporte
 codecs = Codecs()
 
 _LABELS = ("__module__", "__doc__")  # dunders that nothing calls
+_DEFINED_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _SIZE_METHODS = ("size", "stride", "storage_offset")
 
 
@@ -56,6 +58,7 @@ class ObjectForms(dict[type, Encode]):
             (_is_named_tuple, _encode_named_tuple),
             (_is_record, _encode_record),
             (pytrees.is_registered, _encode_tree),
+            (_is_tuple_subclass, _encode_tuple_subclass),
         ]
         self[kind] = next((encode for fits, encode in forms if fits(kind)), _encode_instance)
         return self[kind]
@@ -116,6 +119,38 @@ def _reduces_plainly(kind: type) -> bool:
     return kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
 
 
+def _is_tuple_subclass(kind: type) -> bool:
+    """Of a user's, and nothing but its items and attributes, as e3nn's Irreps is."""
+    if not (issubclass(kind, tuple) and _reduces_plainly(kind)) or hasattr(kind, "__setstate__") or _is_builtin(kind):
+        return False
+    return all(base in (tuple, object) or base.__flags__ & _DEFINED_IN_PYTHON for base in kind.__mro__)
+
+
+def _encode_tuple_subclass(encoder: Encoder, value: tuple[object, ...]) -> Operand:
+    attributes = getattr(value, "__dict__", {})
+    if not _is_plain_state(type(value), attributes):
+        raise UnsupportedValueError("this object has an attribute with a reserved name", remedy="Remove it.")
+
+    def describe() -> Row:
+        held = encoder.intern(("fixed_dict", *encoder.pairs(attributes, ".{}"))) if attributes else None
+        # Its class may count and iterate in a way of its own.
+        return "tuple_subclass", encoder.value(type(value)), held, *encoder.items(tuple.__iter__(value))
+
+    return encoder.shared(value, describe)
+
+
+@codecs.decodes("tuple_subclass")
+def _decode_tuple_subclass(_: Decoder, kind: Any, attributes: dict[str, object] | None, *items: object) -> object:
+    attributes = dict(attributes or {})
+    if not (_is_tuple_subclass(expect_class(kind, tuple, "a tuple")) and _is_plain_state(kind, attributes)):
+        raise InvalidPayloadError("the class of a tuple is of the wrong kind, or it has a reserved attribute")
+    with refusal_of("a tuple of a subclass", TypeError):  # it has slots, and so no place for attributes
+        made = tuple.__new__(kind, items)
+        if attributes:
+            vars(made).update(attributes)
+    return made
+
+
 def _is_record(kind: type) -> bool:
     custom_state = getattr(getattr(kind, "__setstate__", None), "__module__", "dataclasses") != "dataclasses"
     return (
@@ -139,8 +174,9 @@ def _encode_record(encoder: Encoder, record: Any) -> Operand:
     }
     if not _is_builtin(type(record)):  # torch's own hold nothing else but caches
         fields.update(getattr(record, "__dict__", {}), **filled_slots(record))
-    if not all(is_identifier(name) and not is_dunder(name) for name in fields):
+    if not all(map(is_identifier, fields)) or reserved_dunder(fields):
         raise UnsupportedValueError("this dataclass has an attribute with a reserved name", remedy="Remove it.")
+    require_newer_reader(encoder, fields)
     return encoder.shared(record, lambda: ("record", encoder.value(type(record)), *encoder.pairs(fields, ".{}")))
 
 
@@ -150,7 +186,7 @@ def _decode_record(_: Decoder, kind: Any, *flat: Any) -> Any:
         raise InvalidPayloadError("the class of a dataclass is of the wrong kind")
     record = object.__new__(kind)
     for name, value in as_pairs(flat):
-        if not is_identifier(name) or is_dunder(name) or name == CUSTOM_REPR:
+        if not is_identifier(name) or reserved_dunder({name: value}) or name == CUSTOM_REPR:
             raise InvalidPayloadError("a dataclass has a field with a reserved name")
         with refusal_of("a dataclass", AttributeError):  # it has no such slot
             object.__setattr__(record, name, value)
@@ -269,6 +305,7 @@ def _encode_instance(encoder: Encoder, value: Any) -> Operand:
 
 def _encode_state(encoder: Encoder, state: object) -> Operand:
     if type(state) is dict:
+        require_newer_reader(encoder, {name: state[name] for name in state if type(name) is str}, _LABELS)
         return encoder.add(("dict", *encoder.pairs(state, ".{}")))
     return encoder.at(".__getstate__()", state)
 
@@ -328,10 +365,13 @@ def _decode_instance(decoder: Decoder, kind: Any, state: Any) -> Any:
 
 def set_state(instance: Any, state: object) -> None:
     """torch's own __setstate__ methods only read their state, so what they miss is the payload's fault."""
-    is_torchs = getattr(type(instance).__setstate__, "__module__", "").partition(".")[0] == "torch"
-    refusals = (LookupError, TypeError, AttributeError, ValueError) if is_torchs else ()
-    with refusal_of(f"the state of a {type(instance).__qualname__}", *refusals):
+    try:
         instance.__setstate__(state)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        if getattr(type(instance).__setstate__, "__module__", "").partition(".")[0] != "torch":
+            raise
+        with refusal_of(f"the state of a {type(instance).__qualname__}", type(error)):
+            raise
 
 
 def _is_plain_state(kind: type, state: Any) -> bool:
@@ -340,7 +380,8 @@ def _is_plain_state(kind: type, state: Any) -> bool:
     if not all(part is None or type(part) is dict for part in parts):
         return False
     attributes, slots = (part or {} for part in parts)
-    return all(
-        type(name) is str and (name in _LABELS or not is_dunder(name)) and name != CUSTOM_REPR
-        for name in (*attributes, *slots)
-    ) and all(isinstance(getattr(kind, name, None), types.MemberDescriptorType) for name in slots)
+    return (
+        all(type(name) is str and name != CUSTOM_REPR for name in (*attributes, *slots))
+        and not (reserved_dunder(attributes, _LABELS) or reserved_dunder(slots, _LABELS))
+        and all(isinstance(getattr(kind, name, None), types.MemberDescriptorType) for name in slots)
+    )

@@ -12,13 +12,13 @@ from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.native import COMPILE_AHEAD, encode_compiled_region
 from graphpickle._codec.registry import Codecs
+from graphpickle._codec.values.dunders import require_newer_reader, reserved_dunder
 from graphpickle._codec.values.extensions import encode_reduced
+from graphpickle._format import schema
 from graphpickle._format.schema import COMPILER_VALUES, LITERAL_TAGS, Operand, Row
 from graphpickle._format.tables import Tables
-from graphpickle._format.text import is_dunder
 from graphpickle._format.validate.values import is_importable_name
-from graphpickle._targets.names import described_name, name_of
-from graphpickle._targets.registered import REGISTRATIONS, registered_name
+from graphpickle._targets.names import REGISTRATIONS, described_name, name_of, registered_name
 from graphpickle._targets.table import OPERATORS, Name
 from graphpickle._torch import closures, made_targets, operators, programs
 from graphpickle._torch.names import APPLY_BY_NAME, APPLY_BY_NAME_KIND
@@ -31,7 +31,7 @@ codecs = Codecs()
 _WRAPPER_ATTRIBUTES = frozenset(
     f"__{name}__" for name in ("module", "name", "qualname", "doc", "annotations", "annotate", "type_params", "wrapped")
 )
-_CACHED_FUNCTIONS_HOME = "graphpickle.cache.compile."
+_CACHED_FUNCTIONS_HOME = "graphpickle._compiler.dynamo."
 FUNCTION_TYPES = (
     types.FunctionType,
     types.BuiltinFunctionType,
@@ -126,7 +126,7 @@ def _nameless(target: object) -> UnsupportedValueError:
 
 @codecs.encodes_instances(type, *FUNCTION_TYPES, *operators.OPERATOR_TYPES)
 def _encode_named(encoder: Encoder, target: Any) -> Operand:
-    operand = _encode_closure(encoder, target)
+    operand = None if isinstance(target, type) else _encode_closure(encoder, target)
     if operand is None and id(target) not in encoder.operands and not encoder.in_provenance and not name_of(target):
         operand = encode_nameless(encoder, target)
     return encode_by_name(encoder, target) if operand is None else operand
@@ -147,11 +147,9 @@ class ResolvedNames(dict[Row, Any]):
 def resolve_names(decoder: Decoder, saved_with: str) -> None:
     """Find all that the structure names before anything is built, so that one error can list what is missing."""
     resolved, missing = decoder.part(ResolvedNames), {}
-    named = [
-        (i, entry) for i, entry in enumerate(decoder.tables.structure_values()) if entry[0] in ("name", "operator")
-    ]
+    named = [(i, view.row) for kind in (schema.Name, schema.Operator) for i, view in decoder.tables.each(kind)]
     # Functions and classes first: importing their packages is what registers custom operators.
-    for index, entry in sorted(named, key=lambda pair: pair[1][0]):
+    for index, entry in named:
         try:
             resolved[entry] = decoder.trust.resolve(_name_in(entry))
         except MissingNameError as error:
@@ -224,16 +222,17 @@ def _encode_partial(encoder: Encoder, partial: Any) -> Operand:
 
 
 def encode_set_attributes(encoder: Encoder, operand: int, owner: object, attributes: dict[str, object]) -> None:
-    if reserved := [name for name in attributes if _is_reserved(owner, name)]:
+    if reserved := [name for name, value in attributes.items() if _is_reserved(owner, name, value)]:
         raise UnsupportedValueError(f"its attribute {reserved[0]!r} hides one of its class", remedy="Remove it.")
     if attributes:
+        require_newer_reader(encoder, attributes, tuple(_WRAPPER_ATTRIBUTES))
         encoder.add(("set_attributes", operand, encoder.intern(("fixed_dict", *encoder.pairs(attributes, ".{}")))))
 
 
-def _is_reserved(owner: object, name: object) -> bool:
+def _is_reserved(owner: object, name: object, value: object) -> bool:
     if isinstance(owner, functools.partial) and name in _WRAPPER_ATTRIBUTES:
         return False
-    if type(name) is not str or is_dunder(name) or name == CUSTOM_REPR:
+    if type(name) is not str or reserved_dunder({name: value}) or name == CUSTOM_REPR:
         return True
     if isinstance(owner, ExportedProgram):
         return programs.is_own_attribute(name)
@@ -244,7 +243,7 @@ def _is_reserved(owner: object, name: object) -> bool:
 
 @codecs.decodes("set_attributes")
 def _decode_set_attributes(_: Decoder, owner: object, attributes: dict[str, object]) -> None:
-    if any(_is_reserved(owner, name) for name in attributes):
+    if any(_is_reserved(owner, name, value) for name, value in attributes.items()):
         raise InvalidPayloadError("a value has an attribute that hides one of its class")
     vars(owner).update(attributes)
 

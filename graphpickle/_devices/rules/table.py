@@ -31,9 +31,22 @@ def device_rule(
     source: str | int | torch.device | None = None,
     target: str | int | torch.device | None = None,
 ) -> Callable[[F], F]:
-    """Decorates a function that stands in for `operator` when a load moves a graph to another type of device.
+    """Register a function that stands in for an operator when a load moves a graph to another type of device.
 
-    `source` and `target` limit it to moves from and to one type. docs/devices.md says how to write one.
+    The function gets the operator's arguments in the order of its schema, with FX proxies for tensors. It returns the
+    result, or NotImplemented to keep the node, or raises DeviceError to refuse the move.
+
+    Args:
+        operator: An overload, an operator with all its overloads, a name such as "mylib::op", or a function.
+        source: Apply it only to moves from this type of device.
+        target: Apply it only to moves to this type of device.
+
+    Returns:
+        A decorator, which registers the function for the rest of the process and returns it unchanged.
+
+    Raises:
+        UsageError: `operator` is none of those, or what is decorated cannot be called.
+        DeviceError: `source` or `target` names no device.
     """
     if isinstance(operator, str) and "." in operator.replace("::", "."):
         name = OPERATOR_PREFIX + operator.strip().replace("::", ".").removeprefix(OPERATOR_PREFIX)

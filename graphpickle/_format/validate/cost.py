@@ -6,7 +6,6 @@ schema says which operands are walked: those are counted at their full size.
 
 import collections
 import itertools
-import operator
 from collections.abc import Iterator
 
 from graphpickle._format import schema
@@ -47,14 +46,15 @@ _BUILDING = {tag: view.cost * MICROSECOND for tag, view in VIEWS.items() if not 
 def pay_for_values(tables: Tables, budget: Budget) -> list[int]:
     """Checks that operands point backwards. Returns how many values each row stands for when written out in full."""
     sizes = _measure(tables, budget)
-    tags = list(map(operator.itemgetter(0), tables.values))
     stored = sum(map(len, tables.values))
     # No operand is larger than its row, so the rows' own sizes give quick bounds.
     if stored + 3 * sum(sizes) > budget.limits.max_values:
         budget.limits.enforce("max_values", stored + sum(size for _, _, size in _walks(tables, sizes)))
-    budget.spend(sum(map(_BUILDING.get, tags, itertools.repeat(0))))
-    estimate = sum(map(operator.mul, sizes, map(_GREATEST_PRICES.get, tags, itertools.repeat(0))))
-    compared = sum(sizes[operand] ** 2 for operand, tag in enumerate(tags) if tag in _COMPARING_TAGS)
+    by_tag = tables.by_tag()
+    budget.spend(sum(_BUILDING.get(tag, 0) * len(operands) for tag, operands in by_tag.items()))
+    walked = by_tag.keys() & _GREATEST_PRICES.keys()
+    estimate = sum(_GREATEST_PRICES[tag] * sum(map(sizes.__getitem__, by_tag[tag])) for tag in walked)
+    compared = sum(sizes[operand] ** 2 for operand in tables.operands_with(_COMPARING_TAGS))
     budget.spend_at_most(
         estimate + compared * _COPYING, lambda _: sum(itertools.starmap(_cost_of_walking, _walks(tables, sizes)))
     )

@@ -50,13 +50,18 @@ class GraphValidator:
 
     def validate(self, graph: Graph, end: int) -> None:
         """`end` is the position of the graph's own entry: everything that it refers to comes earlier."""
-        tables = self._tables
         if len(graph.names) != len(graph.calls):
             raise InvalidPayloadError("the node columns differ in length")
-        require_indices(graph.calls, len(tables.calls), "a call")
+        self.validate_text(graph, end)
+        self._validate_inputs(graph)
+
+    def validate_text(self, graph: Graph, end: int) -> None:
+        """All that reaches the generated code. A save checks this much, since it numbers the inputs itself."""
+        tables, distinct = self._tables, list(dict.fromkeys(graph.calls))
+        require_indices(distinct, len(tables.calls), "a call")
         _validate_names(graph.names)
         used: set[str] = set()
-        for index in dict.fromkeys(graph.calls):
+        for index in distinct:
             try:
                 if index not in self._names_used_by:
                     self._names_used_by[index] = self._validate_call(tables.calls[index], end)
@@ -64,14 +69,13 @@ class GraphValidator:
                 error.where = f"[{graph.names[graph.calls.index(index)]!r}]{error.where}"
                 raise
             used |= self._names_used_by[index]
-        self._validate_inputs(graph)
         require_operand(tables, graph.codegen, end)
-        self._validate_signature(graph, used)
+        self._validate_signature(graph, distinct, used)
 
     def _validate_call(self, call: Call, end: int) -> frozenset[str]:
         require_operand(self._tables, call.target, end)
         # Each call of a child has a target of its own, and most have the rest in common.
-        rest = (call.op, *call[2:], *map(type, call))
+        rest = (call.op, call[2:])
         if rest not in self._names_used_by:
             self._names_used_by[rest] = self._validate_arguments(call, end)
         return self._names_used_by[rest] | self._validate_target(call)
@@ -168,8 +172,13 @@ class GraphValidator:
                 "hold it as an attribute of the module, and read it with a get_attr node"
             )
         items = self._tables.items(operand)
-        parts = [self._argument_at(self._step(view, items, index), item) for index, item in enumerate(items)]
-        inputs = frozenset().union(*(part.inputs for part in parts))
+        parts: list[_Argument] = []
+        try:
+            parts.extend(map(self._argument, items))
+        except InvalidPayloadError as error:
+            error.where = self._step(view, items, len(parts)) + error.where
+            raise
+        inputs = frozenset().union(*[part.inputs for part in parts])
         as_key = isinstance(view, schema.Mapping) and any(part.inputs for part in parts[::2])
         if as_key or (inputs and view.in_arguments is InArguments.OPAQUE):
             raise InvalidPayloadError(f"FX does not follow a node that is a key, or inside a {view.tag}")
@@ -204,10 +213,11 @@ class GraphValidator:
         if graph.inputs and (min(graph.inputs) < 1 or not all(map(operator.le, graph.inputs, positions))):
             raise InvalidPayloadError("a node uses a value that is not defined before it")
 
-    def _validate_signature(self, graph: Graph, used: set[str]) -> None:
+    def _validate_signature(self, graph: Graph, distinct: list[int], used: set[str]) -> None:
         calls = self._tables.calls
-        kinds = {index for index in set(graph.calls) if calls[index].op == "placeholder"}
-        placeholders = [(name, calls[i]) for name, i in zip(graph.names, graph.calls, strict=True) if i in kinds]
+        kinds = {index for index in distinct if calls[index].op == "placeholder"}
+        positions = itertools.compress(itertools.count(), map(kinds.__contains__, graph.calls))
+        placeholders = [(graph.names[position], calls[graph.calls[position]]) for position in positions]
         parameters = [(call.target or name, call.stars, self._tables.items(call.args)) for name, call in placeholders]
         hidden = _ALWAYS_USED | used
         if graph.codegen is not None:

@@ -33,9 +33,9 @@ _HARMLESS_TAGS = tags_of(Leaf, Sequence, Slice, FixedDict)
 def drop_unreached(tables: Tables, budget: Budget) -> None:
     values, links = tables.values, _links_outside_rows(tables)
     reached = _reached(tables, links, {tables.root, *(operand for _, operand in tables.externals or ())})
-    strays = set(range(-len(tables.tensor_layouts), len(values))) - reached
-    if not strays:
+    if reached.issuperset(operands := range(-len(tables.tensor_layouts), len(values))):
         return
+    strays = set(operands) - reached
     bases: set[Operand] = {operand for operand in strays if operand < 0 or values[operand][0] in _TENSOR_TAGS}
     held_by_bases = _reached(tables, links, bases)
     for operand in (operand for operand in strays if operand >= 0):
@@ -43,6 +43,7 @@ def drop_unreached(tables: Tables, budget: Budget) -> None:
         if tag == GraphValue.tag or not (tag in _HARMLESS_TAGS or operand in held_by_bases):
             raise InvalidPayloadError(f"a {tag!r} entry belongs to nothing that was saved")
         values[operand] = NOTHING
+        tables.forget_index()
     tables.module_metadata = [metadata for metadata in tables.module_metadata if metadata.module in reached]
     # Tensors stay, since the place of each storage's data follows from those before it.
     if unreached := [operand for operand in strays if operand < 0]:

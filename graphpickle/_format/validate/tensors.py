@@ -1,13 +1,14 @@
 """Checks of the tensor tables: every view lies inside its storage."""
 
-from graphpickle._format.dtypes import ITEM_SIZES, QUANTIZED_DTYPES
 from graphpickle._format.tables import (
     CONJUGATE,
     DATA,
     EXTERNAL,
     FAKE,
+    ITEM_SIZES,
     META,
     NOT_LEAF,
+    QUANTIZED_DTYPES,
     REQUIRES_GRAD,
     Layout,
     StorageKind,

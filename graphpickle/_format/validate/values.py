@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from graphpickle._format.schema import (
     COMPOSITE_TAGS,
@@ -13,10 +13,12 @@ from graphpickle._format.schema import (
     TYPED_TAGS,
     Expression,
     External,
+    GraphModule,
     GraphValue,
     Mapping,
     Mkldnn,
     ModuleState,
+    Operand,
     Row,
     Symbolic,
     tags_of,
@@ -32,63 +34,82 @@ _MOST_ROWS = 1 << 62
 _LONGEST_NAME = 1000
 _MAPPING_TAGS = tags_of(Mapping)
 
+KindOf = Callable[[int], str]
+"""Gives the kind of an earlier entry."""
+
 DEVICE = re.compile(r"[a-z][a-z_]*(:(0|[1-9][0-9]?|1[01][0-9]|12[0-7]))?")
 
 
 def validate_values(tables: Tables) -> None:
     """The operands are known to point backwards."""
-    kinds: list[str] = []
-    kind_of = kinds.__getitem__
-    for row in tables.values:
-        tag = row[0]
+    values, by_tag = tables.values, tables.by_tag()
+    for tag in itertools.filterfalse(COMPOSITE_TAGS.__contains__, by_tag):
+        for operand in by_tag[tag]:
+            _validate_literal(values[operand], tables)
+    for tag, operands in by_tag.items():
         if tag in TYPED_TAGS:
-            validate_operands(row, kind_of)
-        elif tag not in COMPOSITE_TAGS:
-            _validate_literal(row, tables)
-        elif tag in _MAPPING_TAGS and not len(row) % 2:
+            _validate_alike([values[operand] for operand in operands], values)
+        elif tag in _MAPPING_TAGS and not all(len(values[operand]) % 2 for operand in operands):
             raise InvalidPayloadError(f"a key of a {tag!r} entry has no value")
-        kinds.append(entry_kind(row) if tag == "const" else tag)
-    _validate_statements(tables, kinds)
+    _validate_statements(tables)
     require_operand(tables, tables.root, tables.structure_lengths["values"])
-    for _, operand in tables.externals or ():
-        require_operand(tables, operand, tables.structure_lengths["values"])
-        if tables.tag(operand) not in (None, "tensor", External.tag):
+    for _, weight in tables.externals or ():
+        require_operand(tables, weight, tables.structure_lengths["values"])
+        if tables.tag(weight) not in (None, "tensor", External.tag):
             raise InvalidPayloadError("a state_dict key stands for no tensor")
 
 
-def validate_operands(entry: Row, kind_of: Callable[[int], str]) -> None:
-    """`kind_of` gives the kind of an earlier entry."""
+def _validate_alike(rows: list[Row], values: list[Row]) -> None:
+    """Rows of one tag. Those of one length are checked column by column, and each distinct operand once."""
+
+    def kind_of(operand: int) -> str:
+        return entry_kind(values[operand])
+
+    allowed = COMPOSITE_TAGS[rows[0][0]].kinds
+    for _, group in itertools.groupby(sorted(rows, key=len), len):
+        first, *others = group
+        validate_operands(first, kind_of)
+        for position, column in enumerate(list(zip(*others, strict=True))[1:]):
+            if (choices := allowed[min(position, len(allowed) - 1)]) is not None:
+                _require_kinds(first[0], set(column), choices, kind_of)
+
+
+def _require_kinds(tag: str, operands: Iterable[Operand], choices: frozenset[str], kind_of: KindOf) -> None:
+    for operand in operands:
+        kind = (
+            CONSTANT_KINDS[type(operand)] if type(operand) is not int else "tensor" if operand < 0 else kind_of(operand)
+        )
+        if kind not in choices:
+            raise InvalidPayloadError(f"a {tag!r} entry cannot hold a value of kind {kind!r}")
+
+
+def validate_operands(entry: Row, kind_of: KindOf) -> None:
     allowed, least, most, step = COMPOSITE_TAGS[entry[0]]
     if not least <= len(entry) - 1 <= most or (len(entry) - 1 - least) % step:
         raise InvalidPayloadError(f"a {entry[0]!r} entry has {len(entry) - 1} operands")
-    position, last = 0, len(allowed) - 1
-    for operand in entry[1:]:
-        choices = allowed[position]
-        position += position < last
+    for choices, operand in zip(allowed[:-1], entry[1:], strict=False):
         if choices is not None:
-            if type(operand) is int:
-                kind = kind_of(operand) if operand >= 0 else "tensor"
-            else:
-                kind = CONSTANT_KINDS[type(operand)]
-            if kind not in choices:
-                raise InvalidPayloadError(f"a {entry[0]!r} entry cannot hold a value of kind {kind!r}")
+            _require_kinds(entry[0], (operand,), choices, kind_of)
+    if allowed[-1] is not None:
+        _require_kinds(entry[0], entry[len(allowed) :], allowed[-1], kind_of)
 
 
 def entry_kind(entry: Row) -> str:
     return CONSTANT_KINDS[type(entry[1])] if entry[0] == "const" else entry[0]
 
 
-def _validate_statements(tables: Tables, kinds: list[str]) -> None:
+def _validate_statements(tables: Tables) -> None:
     """What has been checked must not be changed by a later entry."""
-    statements = [entry for entry in tables.values if entry[0] in STATEMENTS]
-    if len({entry[:2] for entry in statements}) != len(statements):
-        raise InvalidPayloadError("a value is given its state twice")
-    attached = {row[1] for row in statements if row[0] == ModuleState.tag and row[_GRAPH_OF_STATE] is not None}
-    if attached != {index for index, kind in enumerate(kinds) if kind == "graph_module"}:
+    values, by_tag = tables.values, tables.by_tag()
+    for tag in by_tag.keys() & STATEMENTS:
+        if len({values[operand][1] for operand in by_tag[tag]}) != len(by_tag[tag]):
+            raise InvalidPayloadError("a value is given its state twice")
+    states = map(values.__getitem__, by_tag.get(ModuleState.tag, ()))
+    if {row[1] for row in states if row[_GRAPH_OF_STATE] is not None} != set(by_tag.get(GraphModule.tag, ())):
         raise InvalidPayloadError("a GraphModule has no graph, or another module has one")
-    if not STRUCTURE_ONLY.isdisjoint(kinds[tables.structure_lengths["values"] :]):
+    if any(by_tag[tag][-1] >= tables.structure_lengths["values"] for tag in by_tag.keys() & STRUCTURE_ONLY):
         raise InvalidPayloadError("the metadata holds a graph, a module or an object's state")
-    dense = [Mkldnn(row).tensor for row in tables.values if row[0] == Mkldnn.tag] if Mkldnn.tag in kinds else []
+    dense = [Mkldnn(values[operand]).tensor for operand in by_tag.get(Mkldnn.tag, ())]
     copied = [tables.tensor_storages[~tensor] for tensor in dense]
     if len(set(copied)) != len(copied):
         raise InvalidPayloadError("one storage is copied into several mkldnn tensors")

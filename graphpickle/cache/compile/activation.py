@@ -3,36 +3,52 @@
 `graphpickle run` activates it in the middle of torch's own imports, so the rest of the cache is imported on first use.
 """
 
-import functools
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from graphpickle.cache.compile.torch_private import diverting
+from graphpickle._compiler import Bypass
+from graphpickle._compiler.dynamo import patch
+from graphpickle.cache.lookup import step_aside
 from graphpickle.cache.policy import Policy
 
 if TYPE_CHECKING:
-    from graphpickle.cache.compile.frames import FrameCache
+    from graphpickle.cache.compile.converter import CachingConverter
+
+# The arguments of `torch._dynamo.optimize` that a key covers, or that cannot change a trace.
+_KNOWN_ARGUMENTS = {
+    "nopython",
+    "disable",
+    "dynamic",
+    "recompile_limit",
+    "isolate_recompiles",
+    "error_on_graph_break",
+    "guard_fail_fn",
+}
 
 
 class Activation:
-    """Active from its creation until `close()`, or the end of its `with` block. The latest one that is active counts.
+    """What `GraphCache.activate` returns. It is active until `close()`, or the end of its `with` block.
 
-    What was compiled meanwhile goes on using the cache.
+    If several are active, the latest counts. What was compiled meanwhile goes on using the cache afterwards.
     """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._caches: list[tuple[object, int | None, FrameCache]] = []
-        self._diversion = diverting.Diversion(self._frame_cache, functools.partial(policy.forgo, "a compiled function"))
-        diverting.start(self._diversion)
+        self._converters: list[CachingConverter] = []
+        try:
+            if not policy.is_disabled:
+                patch.start(self._optimize)
+        except Exception as error:
+            step_aside(policy, "torch.compile", error)
 
     def close(self) -> None:
-        diverting.stop(self._diversion)
+        """Give torch.compile back to torch. Closing again does nothing."""
+        patch.stop(self._optimize)
 
     def report_to(self, listener: Callable[[int, int, float], None]) -> None:
-        """Tell `listener` of each addition to the cache's hits, misses and seconds saved."""
-        self._policy.tally.listeners.append(listener)
+        """Call `listener(hits, misses, seconds_saved)` with each addition to the cache's counts."""
+        self._policy.listeners.append(listener)
 
     def __enter__(self) -> "Activation":
         return self
@@ -42,15 +58,33 @@ class Activation:
     ) -> None:
         self.close()
 
-    def _frame_cache(self, compiler: object, limit: int | None) -> "FrameCache":
-        """Equal arguments get the same one, so that repeated blocks share their variants as they do in torch."""
-        from graphpickle.cache.compile.frames import FrameCache
-        from graphpickle.cache.compile.job import Job
-        from graphpickle.cache.compile.torch_private.backends import Backend
+    def _optimize(self, optimize: patch.Optimize, backend: Any, arguments: dict[str, Any]) -> Any:
+        try:
+            converter = self._converter_for(backend, arguments)
+            others = {name: value for name, value in arguments.items() if name != "recompile_limit"}
+            with converter.backend.resolving():
+                context = optimize(converter.backend, **others)
+            converter.attach_to(context)
+            return context
+        except Exception as error:
+            plain = optimize(backend, **arguments)  # If the arguments are at fault, this raises torch's own error.
+            step_aside(self._policy, "torch.compile", error)
+            return plain
 
-        for known, known_limit, frames in self._caches:
-            if known == compiler and known_limit == limit:
-                return frames
-        frames = FrameCache(Job(self._policy, Backend(compiler), variant_limit=limit, splits_for_ddp=True))
-        self._caches.append((compiler, limit, frames))
-        return frames
+    def _converter_for(self, compiler: object, arguments: dict[str, Any]) -> "CachingConverter":
+        """Equal arguments get the same one, so that repeated blocks share their variants as they do in torch."""
+        from graphpickle.cache.self_test import require_working_torch
+
+        require_working_torch(self._policy)
+        from graphpickle._compiler.inductor.backends import Backend
+        from graphpickle.cache.compile.converter import CachingConverter
+
+        for name in sorted(arguments.keys() - _KNOWN_ARGUMENTS):
+            if arguments[name] is not None:
+                raise Bypass(f"it is compiled with {name}")
+        backend, limit = Backend.for_optimize(compiler, arguments.get("dynamic")), arguments.get("recompile_limit")
+        for known in self._converters:
+            if known.job.backend.compiler == backend.compiler and known.job.limit == limit:
+                return known
+        self._converters.append(CachingConverter(self._policy, backend, None, limit))
+        return self._converters[-1]

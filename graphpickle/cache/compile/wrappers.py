@@ -2,23 +2,19 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from graphpickle.cache.compile.frames import FrameCache
-from graphpickle.cache.compile.job import Job
-from graphpickle.cache.compile.torch_private.backends import Backend
-from graphpickle.cache.compile.torch_private.hooking import compiled_call
-from graphpickle.cache.compile.torch_private.module import CompiledModule, original
-from graphpickle.cache.keys.environment import identify
+from graphpickle._compiler import Bypass
+from graphpickle.cache.lookup import step_aside
 from graphpickle.cache.policy import Policy
 from graphpickle.errors import UsageError
 
-_DYNAMO_OPTIONS = frozenset({"guard_filter_fn", "use_aoti"})
-_FRAME_ARGUMENTS = {
+_UNCACHED_OPTIONS = frozenset({"guard_filter_fn", "use_aoti"})
+_KNOWN_ARGUMENTS = {
     "backend",
     "mode",
     "options",
@@ -32,40 +28,68 @@ _FRAME_ARGUMENTS = {
 
 def cached_compile(policy: Policy, model: Any, options: Mapping[str, Any]) -> Any:
     _validate(model, options)
-    model = original(model)
     if options.get("disable"):
         return model
-    label = identify(model)[0]
-    if special := _DYNAMO_OPTIONS.intersection(options.get("options") or ()):
-        policy.forgo(label, f"it is compiled with the option {min(special)}")
-        return torch.compile(model, **options)
+    if policy.is_disabled:
+        return _plainly(model, options)
     try:
-        job = Job(policy, Backend.of(options), label, options.get("recompile_limit"))
-    except RuntimeError as error:  # an unknown backend, mode or option
-        raise UsageError(f"torch.compile refuses these arguments: {error}") from error
-    call = _compiled(job, model, options)
+        return _through_the_cache(policy, model, options)
+    except Exception as error:
+        plain = _plainly(model, options)  # If the arguments are at fault, this raises.
+        step_aside(policy, getattr(model, "__qualname__", type(model).__qualname__), error)
+        return plain
 
-    def bypassed(method: str) -> None:
-        job.say_once(
-            label,
-            f"runs {method}() uncompiled, since only calls of the module itself are compiled. "
-            "Write `model.forward = cache.compile(model.forward)` and call the method on `model`.",
+
+def _through_the_cache(policy: Policy, model: Any, options: Mapping[str, Any]) -> Any:
+    from graphpickle.cache.self_test import require_working_torch
+
+    require_working_torch(policy)
+    from graphpickle._compiler.dynamo.frames import compiled_call
+    from graphpickle._compiler.dynamo.module import CompiledModule, original
+    from graphpickle._compiler.inductor.backends import Backend
+    from graphpickle.cache.compile.converter import CachingConverter
+    from graphpickle.cache.keys.environment import identify
+
+    unknown = {name for name, value in options.items() if value is not None} - _KNOWN_ARGUMENTS - {"disable"}
+    for name in sorted(unknown | _UNCACHED_OPTIONS.intersection(options.get("options") or ())):
+        raise Bypass(f"it is compiled with {name}")
+    if inspect.isclass(model):
+        raise Bypass("it is a class. Compile its instances, or use activate()")
+    model = original(model)
+    label = identify(model)[0]
+    converter = CachingConverter(policy, Backend.for_compile(options), label, options.get("recompile_limit"))
+    call = compiled_call(
+        model, converter.backend, converter.convert, bool(options.get("fullgraph")), options.get("dynamic")
+    )
+    if not isinstance(model, nn.Module):
+        return functools.update_wrapper(call, model, updated=())
+
+    def runs_uncompiled(method: str) -> None:
+        policy.say_once(
+            f"{label} runs {method}() uncompiled, since only calls of the module itself are compiled. "
+            "Write `model.forward = cache.compile(model.forward)` and call the method on `model`."
         )
 
-    if isinstance(model, nn.Module):
-        return CompiledModule(model, call, lambda other: cached_compile(policy, other, options), bypassed)
-    return functools.update_wrapper(call, model, updated=())
+    return CompiledModule(model, call, lambda other: cached_compile(policy, other, options), runs_uncompiled)
 
 
-def _compiled(job: Job, model: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
-    frames = FrameCache(job)
-    unknown = sorted(name for name, value in options.items() if value and name not in _FRAME_ARGUMENTS)
-    if not unknown:
-        return compiled_call(model, frames, frames.convert, bool(options.get("fullgraph")), options.get("dynamic"))
-    job.say_once(str(job.label), f"is cached graph by graph, so Dynamo runs in every process: it has {unknown[0]}=")
-    others = {name: value for name, value in options.items() if name not in ("backend", "mode", "options")}
-    compiled = torch.compile(model, backend=frames, **others)
-    return lambda *args, **kwargs: compiled(*args, **kwargs)
+def _plainly(model: Any, options: Mapping[str, Any]) -> Any:
+    """torch.compile, but a module keeps the keys of its `state_dict`, as it does under the cache."""
+    from graphpickle._compiler.dynamo.module import CompiledModule, original
+
+    model = original(model)
+    try:
+        compiled = torch.compile(model, **options)
+    except RuntimeError as error:  # an unknown backend, mode or option
+        raise UsageError(f"torch.compile refuses these arguments: {error}") from error
+    if not isinstance(model, nn.Module):
+        return compiled
+    return CompiledModule(
+        model,
+        lambda *args, **kwargs: compiled(*args, **kwargs),
+        lambda other: _plainly(other, options),
+        lambda method: None,
+    )
 
 
 def _validate(model: Any, options: Mapping[str, Any]) -> None:

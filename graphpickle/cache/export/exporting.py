@@ -1,8 +1,8 @@
 """torch.export, skipped when nothing that the trace could read has changed."""
 
-import logging
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -10,106 +10,102 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from graphpickle._collector import without_collector
-from graphpickle._torch.modes import keeping_switches
+from graphpickle._compiler import Bypass
+from graphpickle._compiler import trace_log as events
+from graphpickle._compiler.introspect import tracers
 from graphpickle.cache.export import stored_programs
 from graphpickle.cache.export.request import Request
-from graphpickle.cache.keys import Uncacheable
+from graphpickle.cache.keys import derive, manifests
+from graphpickle.cache.keys.dependencies import CurrentDevices
+from graphpickle.cache.keys.entries import Entries, Match
 from graphpickle.cache.keys.environment import identify
-from graphpickle.cache.keys.reads import Reads
-from graphpickle.cache.keys.torch_private import tracers
-from graphpickle.cache.keys.variants import Match, Variants
-from graphpickle.cache.keys.watching import Watcher
+from graphpickle.cache.keys.profiling import require_hook
+from graphpickle.cache.keys.watcher import Watcher
+from graphpickle.cache.lookup import Bypassed, Hit, Miss, NewEntry, Task
 from graphpickle.cache.policy import Policy
-from graphpickle.errors import GraphPickleError, UsageError
 from graphpickle.pickler import Trusted
 
-log = logging.getLogger("graphpickle.cache")
+KIND = "export"
 
 
-def cached_export(
-    policy: Policy,
-    model: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None,
-    trusted: Trusted,
-    options: Mapping[str, Any],
-) -> ExportedProgram:
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"a {type(model).__name__} cannot be exported", remedy="Wrap it in a torch.nn.Module.")
-    if not isinstance(args, tuple):
-        raise UsageError(f"args is a {type(args).__name__}", remedy="Pass a tuple of example inputs, such as (x,).")
-    request = Request(model, args, dict(kwargs or {}), options)
-    return keeping_switches(_Export(policy, request, trusted).obtain)
+class ExportTask(Task[ExportedProgram]):
+    def __init__(
+        self,
+        policy: Policy,
+        model: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: Mapping[str, Any],
+        trusted: Trusted,
+    ) -> None:
+        self.label, self._family = identify(model)
+        self._policy, self._request, self._trusted = policy, Request(model, args, kwargs, options), trusted
 
+    def entries(self) -> Entries:
+        self._observer = self._request.observer()
+        return Entries(self._policy.store, KIND, self.label, self._family, self._observer)
 
-class _Export:
-    def __init__(self, policy: Policy, request: Request, trusted: Trusted) -> None:
-        self._policy, self._request, self._trusted = policy, request, trusted
-        self._started = time.perf_counter()
-        self._label, family = identify(request.model)
-        self._variants = Variants(policy.store, "export", self._label, family, request.prober)
+    def load(self, match: Match) -> Hit[ExportedProgram]:
+        objects = stored_programs.live_objects(match.observer, match.dependencies)
+        program, seconds = stored_programs.unpack(match.found, self._request, objects, self._trusted)
+        return Hit(program, match.key, seconds)
 
-    def obtain(self) -> ExportedProgram:
-        try:
-            without_collector(self._request.give)
-            loaded = without_collector(self._load)
-        except Uncacheable as error:
-            self._policy.require_building(self._label, [f"it cannot be cached: {error}"])
-            self._not_cached(error)
-            return self._request.export()
-        if loaded is None:
-            with self._variants.building():
-                if (loaded := self._load()) is None:
-                    self._policy.miss(self._label, self._variants.reasons)
-                    return self._store(*self._trace())
-        match, program, seconds = loaded
-        if self._policy.verify:
-            return self._verified(match, program)
-        self._policy.tally.hit(self._label, seconds - (time.perf_counter() - self._started))
-        return program
+    def instead(self, found: Miss | Bypassed) -> None:
+        """There is no uncompiled way to export, so `on_miss="eager"` builds."""
+        if self._policy.on_miss == "raise":
+            self._policy.miss(self.label, found.reasons)
+            self._policy.raise_if_strict(
+                self.label, found.reasons, found.cause if isinstance(found, Bypassed) else None
+            )
 
-    def _load(self) -> tuple[Match, ExportedProgram, float] | None:
-        for match in self._variants.search():
-            try:
-                return match, *stored_programs.unpack(match.found, self._request, self._trusted)
-            except (GraphPickleError, ValueError, TypeError, LookupError) as error:
-                log.warning("an entry of %s cannot be loaded and counts as a miss: %s", self._label, error)
-        return None
-
-    def _verified(self, match: Match, stored: ExportedProgram) -> ExportedProgram:
-        from graphpickle.tools.compare import differences
-
-        program, reads, seconds = self._trace()
-        # Metadata holds line numbers, which may move without a miss. What it says of the values is compared apart.
-        found = differences(stored, program, meta=False) or stored_programs.value_differences(stored, program)
-        if not found:
-            self._policy.tally.hit(self._label)
-            return program
-        self._policy.mismatch(self._label, found[0])
-        self._variants.withdraw(match.name)
-        return self._store(program, reads, seconds)
-
-    def _trace(self) -> tuple[ExportedProgram, Reads, float]:
-        reads, started = Reads(self._request.prober), time.perf_counter()
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        require_hook()
+        self._watcher = watcher = Watcher(self._observer)
 
         def in_strict_export(frame: FrameType, event: str, _argument: object) -> None:
             if event == "call":  # Export drops Dynamo's guards, so what Dynamo interprets counts as run.
-                reads.interprets_unguarded(*tracers.interpreted(frame))
+                watcher.interprets_unguarded(*tracers.interpreted(frame))
 
-        with Watcher(reads, {tracers.INTERPRET: in_strict_export}).watching():
-            program = self._request.export()
-        return program, reads, time.perf_counter() - started
+        started = time.perf_counter()
+        with watcher.watching({"interpret": in_strict_export}):
+            yield
+        self._seconds = time.perf_counter() - started - watcher.overhead()
+        self._policy.heard |= watcher.heard
 
-    def _store(self, program: ExportedProgram, reads: Reads, seconds: float) -> ExportedProgram:
-        try:
-            reads.calls(program.graph_module)
-            parts = reads.finish([value for value in program.constants.values() if isinstance(value, torch.Tensor)])
-            body = stored_programs.pack(program, self._request, reads.holders(), seconds)
-            self._variants.add(parts, body)
-        except (Uncacheable, GraphPickleError) as error:
-            self._not_cached(error)
-        return program
+    def build(self) -> ExportedProgram:
+        request = self._request
+        return torch.export.export(request.model, request.args, request.kwargs, **request.options)
 
-    def _not_cached(self, error: Exception) -> None:
-        self._policy.say_once(logging.WARNING, f"the export of {self._label} is not cached: {error}")
+    def plain(self) -> ExportedProgram:
+        return self.build()
+
+    def entry_for(self, value: ExportedProgram, entries: Entries) -> NewEntry:
+        self._refuse_changes()
+        log = self._watcher.log
+        for event in (*derive.graph_events(value.graph_module), events.Needs(CurrentDevices())):
+            log.append(event)
+        trace = derive.Trace(log)
+        derived = derive.derive(
+            trace, self._observer, [item for item in value.constants.values() if isinstance(item, torch.Tensor)]
+        )
+        stages = manifests.in_stages(derived.observations, trace.words)
+        objects = stored_programs.live_objects(
+            derived.observer, [dependency for stage in stages for dependency in stage]
+        )
+        manifest, key = entries.key_and_manifest(stages, derived.observer)
+        return NewEntry(key, manifest, stored_programs.pack(value, self._request, objects, self._seconds))
+
+    def _refuse_changes(self) -> None:
+        """A hit runs none of the model's code, so it would not repeat a change to the model, the inputs or torch."""
+        before, after = self._observer.given, self._request.observer().given
+        for name in before | after:
+            if before.get(name) != after.get(name):
+                raise Bypass(f"its trace changes {name}, which a hit would not")
+
+    def difference(self, hit: Hit[ExportedProgram], fresh: ExportedProgram) -> str | None:
+        from graphpickle.tools.compare import differences
+
+        # Metadata holds line numbers, which may move without a miss. What it says of the values is compared apart.
+        found = differences(hit.value, fresh, meta=False) or stored_programs.value_differences(hit.value, fresh)
+        return found[0] if found else None

@@ -1,38 +1,42 @@
 """An exported program as an entry. It holds no tensor that the program took from the live process, only its place."""
 
 import copy
-import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgpack
 import numpy
 import torch
 from torch.export import ExportedProgram
 
+from graphpickle._compiler import Bypass
+from graphpickle._compiler.dependency import Dependency
+from graphpickle._compiler.export import set_constants
+from graphpickle._compiler.introspect import values
 from graphpickle.cache.export.request import Request
-from graphpickle.cache.export.torch_private import set_constants
-from graphpickle.cache.keys import Uncacheable
-from graphpickle.cache.keys.indexes import Probe
-from graphpickle.cache.keys.probes import Prober
-from graphpickle.cache.keys.torch_private import values
-from graphpickle.cache.payloads import load_trusting
+from graphpickle.cache.keys.observer import Given, Observer
 from graphpickle.cache.stores.store import Found
 from graphpickle.errors import MetadataWarning
 from graphpickle.options import Options
-from graphpickle.pickler import Trusted, dumps, loads
+from graphpickle.pickler import Trusted, dumps, loads, untrusted_names
 
-Place = tuple[str, str, int, bool]
-"""A probe, a position, and whether the constant is another tensor on the memory of what stands there."""
+Place = tuple[int, bool]
+"""A position in `live_objects`, and whether the constant is another tensor on the memory of what stands there."""
 
 
-def pack(program: ExportedProgram, request: Request, holders: Iterable[Probe], seconds: float) -> bytes:
-    live = _LiveValues(request.prober, holders)
+def live_objects(observer: Observer, dependencies: Iterable[Dependency]) -> list[object]:
+    """The objects that the descriptions of a key met, in the same order in every process that has this key."""
+    holders = [*(holder for holder in observer.reaches if isinstance(holder, Given)), *dependencies]
+    return [item for holder in holders for item in observer.reach_of(holder).objects]
+
+
+def pack(program: ExportedProgram, request: Request, objects: Sequence[object], seconds: float) -> bytes:
+    live = _LiveValues(objects)
     bound = {name: live.place_of(name, value) for name, value in program.constants.items()}
     made_by_trace = {name: value for name, value in program.constants.items() if not bound[name]}
     values.refuse_live_objects(program.graph_module)
     if unknown := program.state_dict.keys() - request.tensors.keys():
-        raise Uncacheable(f"the model has no tensor named {min(unknown)}")
+        raise Bypass(f"the model has no tensor named {min(unknown)}")
     bare = copy.copy(program)
     bare.example_inputs = None
     set_constants(bare, made_by_trace)
@@ -41,21 +45,24 @@ def pack(program: ExportedProgram, request: Request, holders: Iterable[Probe], s
             warnings.simplefilter("error", MetadataWarning)
             payload = dumps(bare, Options(tensors="external"))
             body = msgpack.packb([list(program.state_dict), bound, payload, seconds])
-            unpack(Found(body, authentic=True), request, ())  # An entry must load.
+            unpack(Found(body, authentic=True), request, objects, ())  # An entry must load.
     except MetadataWarning as warning:
-        raise Uncacheable(f"a hit would lack some of its metadata ({warning})") from None
+        raise Bypass(f"a hit would lack some of its metadata ({warning})") from None
     return body
 
 
-def unpack(found: Found, request: Request, trusted: Trusted) -> tuple[ExportedProgram, float]:
+def unpack(
+    found: Found, request: Request, objects: Sequence[object], trusted: Trusted
+) -> tuple[ExportedProgram, float]:
     """Also the seconds that the export took."""
     names, bound, payload, seconds = msgpack.unpackb(found.body)
-    load = load_trusting if found.authentic else functools.partial(loads, trusted=trusted)
-    program = load(payload, state_dict={name: request.tensors[name] for name in names})
+    trusted = untrusted_names(payload) if found.authentic else trusted  # A signed entry may use any name.
+    # The key has said which ranks may share the entry.
+    program = loads(payload, trusted=trusted, any_rank=True, state_dict={name: request.tensors[name] for name in names})
     if not isinstance(program, ExportedProgram):
         raise TypeError("it holds no exported program")
     constants = {
-        name: _live_value(request.prober, *place) if place else program.constants[name]
+        name: _live_value(objects[place[0]], place[1]) if place else program.constants[name]
         for name, place in dict(bound).items()
     }
     set_constants(program, constants)
@@ -64,31 +71,30 @@ def unpack(found: Found, request: Request, trusted: Trusted) -> tuple[ExportedPr
 
 
 class _LiveValues:
-    """The tensors and arrays that the key's descriptions met. A place is a probe and a position among its objects."""
+    """Finds the tensors and arrays among `live_objects`."""
 
-    def __init__(self, prober: Prober, holders: Iterable[Probe]) -> None:
+    def __init__(self, objects: Sequence[object]) -> None:
         self._by_identity: dict[int, Place] = {}
         self._by_view: dict[tuple[object, ...], Place] = {}
         self._storages: set[int] = set()
         self._arrays: list[numpy.ndarray] = []
-        for holder in holders:
-            for position, item in enumerate(prober.reach_of(holder).objects):
-                if isinstance(item, torch.Tensor):
-                    self._by_identity.setdefault(id(item), (*holder, position, False))
-                    self._storages.add(id(item.untyped_storage()))
-                    if type(item) in (torch.Tensor, torch.nn.Parameter):
-                        self._by_view.setdefault(_view_of(item), (*holder, position, True))
-                elif type(item) is numpy.ndarray and item.dtype.kind in "biufc":
-                    self._arrays.append(item)
-                    strides = tuple(stride // item.itemsize for stride in item.strides)
-                    self._by_view.setdefault(
-                        (item.ctypes.data, item.shape, strides, f"torch.{item.dtype}"), (*holder, position, True)
-                    )
+        for position, item in enumerate(objects):
+            if isinstance(item, torch.Tensor):
+                self._by_identity.setdefault(id(item), (position, False))
+                self._storages.add(id(item.untyped_storage()))
+                if type(item) in (torch.Tensor, torch.nn.Parameter):
+                    self._by_view.setdefault(_view_of(item), (position, True))
+            elif type(item) is numpy.ndarray and item.dtype.kind in "biufc":
+                self._arrays.append(item)
+                strides = tuple(stride // item.itemsize for stride in item.strides)
+                self._by_view.setdefault(
+                    (item.ctypes.data, item.shape, strides, f"torch.{item.dtype}"), (position, True)
+                )
 
     def place_of(self, name: str, constant: object) -> Place | None:
         """None for a tensor that the trace made."""
         if not isinstance(constant, torch.Tensor):
-            raise Uncacheable(f"its constant {name} is a live {type(constant).__name__}, which a hit could only copy")
+            raise Bypass(f"its constant {name} is a live {type(constant).__name__}, which a hit could only copy")
         if id(constant) in self._by_identity:
             return self._by_identity[id(constant)]
         if type(constant) is not torch.Tensor or not constant.numel() or constant.is_meta:
@@ -100,7 +106,7 @@ class _LiveValues:
             memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(constant.untyped_storage()).numpy()
         is_in_array = any(numpy.may_share_memory(memory, array) for array in self._arrays)
         if is_in_array or id(constant.untyped_storage()) in self._storages:
-            raise Uncacheable(f"its constant {name} is a view of a live tensor or array")
+            raise Bypass(f"its constant {name} is a view of a live tensor or array")
         return None
 
 
@@ -108,8 +114,7 @@ def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), str(tensor.dtype)
 
 
-def _live_value(prober: Prober, kind: str, subject: str, position: int, is_alias: bool) -> torch.Tensor:
-    value = prober.reach_of((kind, subject)).objects[position]
+def _live_value(value: object, is_alias: bool) -> torch.Tensor:
     if isinstance(value, numpy.ndarray):
         return torch.from_numpy(value)
     if not isinstance(value, torch.Tensor):

@@ -1,9 +1,6 @@
-"""What a trace depends on, as text that means the same in any process.
+"""Cache keys: what a trace depends on, as text that means the same in any process.
 
-`describe` turns one value into text. A probe (`probes`) names one thing to describe, such as a global or a file.
-`reads` finds the probes that a trace needs while `watching` it run, and `variants` looks entries up by them.
+A miss runs the trace under a `watcher`, which writes a log. `derive` turns the log into a list of `dependencies`, which
+is stored as a manifest (`manifests`). A look-up (`entries`) has an `observer` observe each manifest's dependencies
+again, mostly by hashing values with `describe`. The hash of what it sees is the key.
 """
-
-
-class Uncacheable(Exception):
-    """No key could tell whether this trace is still right, or its result cannot be stored."""

@@ -6,113 +6,88 @@ use it, is named in the text and listed in the description's `Reach`.
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import io
 import logging
 import os
-import random
 import struct
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
-from graphpickle.cache.keys import Uncacheable, memos, objects
-from graphpickle.cache.keys.origins import (
+from graphpickle._compiler import Bypass
+from graphpickle._compiler.dependency import Reach, SetOrder
+from graphpickle._compiler.introspect import patches, state, values
+from graphpickle._compiler.introspect.origins import (
+    OWN_FOLDER,
     code_digest,
     digest,
-    foreign_functions,
+    docstring_of,
     is_installed,
     is_toolchain,
+    is_toolchain_scope,
     nested_codes,
+    package_of,
+    portable_name,
+    portable_text,
     registered_name,
 )
-from graphpickle.cache.keys.torch_private import values
+from graphpickle._compiler.words import Words
+from graphpickle.cache.keys import memos, native, objects
 
 MAX_VALUES = 1_000_000
 CHECKPOINT_NAMES = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "_original_object_hash"})
-"""Where Hugging Face's libraries note the origin of a model. These count only if the traced code names them."""
+"""Where Hugging Face's classes note the origin of a model. These count only if the traced code names them."""
 
+_HUGGING_FACE = ("transformers", "diffusers", "peft")
 _LONGEST_TEXT = 120
-_OWN_MODULES = "graphpickle.cache."
-_LITERALS = (type(None), bool, int, type(...), range, torch.dtype, torch.device, torch.layout, torch.memory_format)
-_SCALARS = frozenset({*_LITERALS, float, complex, str, bytes})
+_ADDRESSES = range(1 << 24, 1 << 48, 8)
+_OWN_MODULES = ("graphpickle.cache.", "graphpickle._compiler.")
 _CONTAINERS = (dict, list, tuple, set, frozenset, MappingProxyType, collections.deque)
 _WITHOUT_IDENTITY = (CodeType, MethodType, BuiltinFunctionType, frozenset, slice, MappingProxyType)
 # Whatever a trace gets out of these, it gets by a call that is watched.
 _WATCHED_INSTEAD = (logging.Handler, io.IOBase, type(os.environ), threading.Thread)
 
 
-def is_immutable(value: object) -> bool:
-    if type(value) in (tuple, frozenset, torch.Size):
-        return all(map(is_immutable, value))  # type: ignore[call-overload]
-    return type(value) in _SCALARS
-
-
-@dataclasses.dataclass
-class Reach:
-    """What some descriptions met besides plain values."""
-
-    codes: set[CodeType] = dataclasses.field(default_factory=set)
-    left_out: list[object] = dataclasses.field(default_factory=list)
-    """Tensors, loggers and names of checkpoints, whose content the text lacks. Their order is the same anywhere."""
-    objects: list[object] = dataclasses.field(default_factory=list)
-    """Those that a program can tell apart with `is`, in the same order anywhere."""
-    libraries: dict[str, ModuleType] = dataclasses.field(default_factory=dict)
-    """Installed modules, which the text only names."""
-    operators: set[str] = dataclasses.field(default_factory=set)
-    namespaces: set[str] = dataclasses.field(default_factory=set)
-    """Those of operators. The empty name stands for all."""
-    memoized: set[str] = dataclasses.field(default_factory=set)
-    """The places of functions that remember their answers."""
-
-    def include(self, other: "Reach") -> None:
-        self.codes |= other.codes
-        self.left_out += other.left_out
-        self.objects += other.objects
-        self.libraries |= other.libraries
-        self.operators |= other.operators
-        self.namespaces |= other.namespaces
-        self.memoized |= other.memoized
-
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
-
-
 class Describer:
-    """Remembers what it has described, so one describer serves one moment.
+    """It remembers what it has described, so one describer serves one moment.
 
-    Strings appear only as digests, since descriptions are logged and a string may be a password.
+    Strings appear only as hashes, since descriptions are logged and a string may be a password.
     """
 
-    def __init__(self, names: Mapping[int, str] | None = None, *, in_classes_only: bool = False) -> None:
-        """`names` stand for objects, by `id`, that the key covers in another way."""
-        self._names, self._in_classes_only = names or {}, in_classes_only
-        self._described: dict[int, tuple[object, str, Reach]] = {}
+    def __init__(
+        self, names: Mapping[int, str] | None = None, *, in_classes_only: bool = False, words: Words | None = None
+    ) -> None:
+        """`names` stand for objects, by `id`, that the key covers in another way: everywhere, or only where a class
+        refers to them. With `words`, only those members of a class count that a trace with these words can reach.
+        """
+        self.names, self._in_classes_only, self._words = names or {}, in_classes_only, words
+        self._described: dict[tuple[int, str | None], tuple[object, str, Reach]] = {}
         self._classes: dict[int, tuple[type, str, _Walk]] = {}
         self._collected: Reach | None = None
 
-    def __call__(self, value: object) -> str:
+    def __call__(self, value: object, label: str | None = None) -> str:
+        """`label` is the name under which the program has the value."""
+        if values.is_scalar(value) and not (type(value) is int and value in _ADDRESSES):
+            return _scalar(value)
         if type(value) is FunctionType:
             value = values.without_fx_patch(value)
-        if type(value) in _SCALARS:
-            return _scalar(value)
         if type(value) in (dict, set, list, tuple) and not value:
             if self._collected is not None and value != ():
                 self._collected.objects.append(value)
             return f"empty {type(value).__name__}"
-        if id(value) not in self._described:
+        if (id(value), label) not in self._described:
             try:
                 with values.outside_modes():
-                    self._described[id(value)] = (value, *self._describe(value))
+                    self._described[id(value), label] = (value, *self._describe(value, label))
             except RecursionError:
-                raise Uncacheable(f"a {type(value).__name__} that the trace can read is nested too deeply") from None
-        _, text, reach = self._described[id(value)]
+                raise Bypass(f"a {type(value).__name__} that the trace can read is nested too deeply") from None
+        _, text, reach = self._described[id(value), label]
         if self._collected is not None:
             self._collected.include(reach)
         return text
@@ -126,9 +101,21 @@ class Describer:
         finally:
             self._collected = outer
 
-    def _describe(self, value: object) -> tuple[str, Reach]:
+    def leave_out(self, items: Iterable[object]) -> None:
+        """Add to the reach what the caller has taken out of a value before describing it."""
+        if self._collected is not None:
+            self._collected.left_out += items
+
+    def renewed(self, members_named_by: Words | None) -> "Describer":
+        return Describer(self.names, in_classes_only=self._in_classes_only, words=members_named_by)
+
+    def forget(self) -> None:
+        self._described.clear()
+        self._classes.clear()
+
+    def _describe(self, value: object, label: str | None) -> tuple[str, Reach]:
         # A walk only names the classes that it meets. Each is described apart and once, whatever led to it.
-        walk = _Walk({} if self._in_classes_only else self._names)
+        walk = _Walk({} if self._in_classes_only else self.names, (label,) if label else ())
         text = walk.text(value)
         pending, classes = walk.classes, {}
         while pending:
@@ -142,75 +129,101 @@ class Describer:
             walk.reach.include(class_walk.reach)
         if not members and len(text) <= _LONGEST_TEXT:
             return text, walk.reach
-        name = getattr(value, "__qualname__", "") if isinstance(value, type | FunctionType) else type(value).__name__
-        return f"{name} #{digest(text + members)}", walk.reach
+        if isinstance(value, type | FunctionType):
+            return (
+                f"{'class' if isinstance(value, type) else 'function'} {value.__qualname__} #{digest(text + members)}",
+                walk.reach,
+            )
+        return f"{type(value).__name__} #{digest(text + members)}", walk.reach
 
     def _class(self, cls: type) -> tuple[str, "_Walk"]:
         if id(cls) not in self._classes:
-            walk = _Walk(self._names)
-            self._classes[id(cls)] = (cls, walk.class_members(cls), walk)
+            walk = _Walk(self.names)
+            self._classes[id(cls)] = (cls, walk.class_members(cls, self._words), walk)
             walk.reach.objects = list(filter(_is_data, walk.reach.objects))
         return self._classes[id(cls)][1:]
 
 
 class _Walk:
-    def __init__(self, names: Mapping[int, str]) -> None:
+    def __init__(self, names: Mapping[int, str], labels: tuple[str, ...] = ()) -> None:
         self.classes: list[type] = []
         self.reach = Reach()
-        self._names = names
+        self._names, self._labels = names, labels
         self._seen: MutableMapping[int, tuple[int, object]] = {}
+        self._sets_within: dict[int, list[SetOrder]] = {}
 
     def text(self, value: Any) -> str:
         if type(value) is FunctionType:
             value = values.without_fx_patch(value)
         kind = type(value)
-        if kind in _SCALARS:
+        if values.is_scalar(value):
+            if kind is int and value in _ADDRESSES:
+                self.reach.addresses.add(value)
             return _scalar(value)
         if kind in (tuple, torch.Size):  # Whether equal tuples are one object is an accident.
             return f"{kind.__name__}({self._join(value)})"
         if issubclass(kind, type):
             self.classes.append(value)
-            return f"class {value.__module__}.{value.__qualname__}"
+            return f"class {portable_name(value.__module__)}.{value.__qualname__}"
         if id(value) in self._names:
             return self._names[id(value)]
         if id(value) in self._seen:
+            within = self._sets_within.get(id(value), ())
+            self.reach.left_out += [SetOrder(self._labels + order.labels, order.text) for order in within]
             return f"@{self._seen[id(value)][0]}"
         if len(self._seen) > MAX_VALUES:
-            raise Uncacheable(f"the trace can read over {MAX_VALUES:,} objects")
+            raise Bypass(f"the trace can read over {MAX_VALUES:,} objects")
         self._seen[id(value)] = (len(self._seen), value)
         if kind not in _WITHOUT_IDENTITY:
             self.reach.objects.append(value)
+        before = len(self.reach.left_out)
         text = self._compound(value, kind)
+        if kind in _CONTAINERS:  # It may be met again under another label.
+            found = [item for item in self.reach.left_out[before:] if isinstance(item, SetOrder)]
+            depth = len(self._labels)
+            self._sets_within[id(value)] = [
+                SetOrder(labels[depth:], text) for labels, text in found if labels[:depth] == self._labels
+            ]
         return text if len(text) <= _LONGEST_TEXT else f"{kind.__name__} #{digest(text)}"
 
-    def class_members(self, cls: type) -> str:
+    def class_members(self, cls: type, words: Words | None) -> str:
         registrations = objects.registrations(cls)
         if is_toolchain(cls.__module__) and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls:
             self.classes += cls.__bases__
-            patches = foreign_functions(vars(cls))
+            patched = patches.patches_to(cls)
             forward = getattr(vars(cls).get("forward"), "__qualname__", "")  # It may be another layer's.
             if issubclass(cls, torch.nn.Module | torch.Tensor):
-                patches |= objects.class_settings(cls)
-            changes = patches or forward or registrations
-            return cls.__qualname__ + forward + self._join((patches, registrations)) if changes else ""
+                patched |= objects.class_settings(cls)
+            changes = patched or forward or registrations
+            return cls.__qualname__ + forward + self._join((patched, registrations)) if changes else ""
+        self.reach.origins.add(str(cls.__module__))
         if not objects.can_change(cls):
             return ""
-        as_tree = values.tree_registration(cls)
-        return digest(self._join((cls, cls.__bases__, type(cls), objects.class_members(cls), registrations, as_tree)))
+        self.reach.docstrings.add(str(vars(cls).get("__doc__")))
+        members = objects.class_members(cls) if words is None else objects.members_named_by(words, cls)
+        registered = (registrations, values.tree_registration(cls), values.dynamo_treatment(cls))
+        return digest(self._join((cls, cls.__bases__, type(cls), members, *registered)))
 
     def _compound(self, value: Any, kind: type) -> str:
         if kind is FunctionType:
             return self._function(value)
         if kind is CodeType:
-            self.reach.codes.update(nested_codes(value))
+            codes = nested_codes(value)
+            self.reach.codes.update(codes)
+            self.reach.docstrings.update(map(docstring_of, codes))
             return f"code of {value.co_name} #{code_digest(value)}"
+        if values.draws_from_global_generator(value):  # A draw is refused, or left to each call, so no state counts.
+            return f"{type(value.__self__).__name__}.{value.__name__}"
         if kind is MethodType:
-            return f"method({self._join((value.__func__, value.__self__))})"
+            return f"method({self.text(value.__func__)},{self.text(value.__self__)})"
         if kind is BuiltinFunctionType:
-            # Drawing a random number is refused when it happens, so the generator's state need not count.
-            is_method = value.__module__ is None and not isinstance(value.__self__, random.Random)
-            owner = value.__self__ if is_method and not values.is_binding(value.__self__) else None
-            return f"builtin {value.__module__}.{value.__qualname__}" + ("" if owner is None else self.text(owner))
+            self.reach.origins.add(str(value.__module__))
+            is_method = value.__module__ is None and not values.is_binding(value.__self__)
+            subject = value.__self__ if is_method else None
+            if type(subject) is frozenset and value.__name__ == "__contains__" and values.is_immutable(subject):
+                subject = tuple(sorted(subject, key=repr))  # as `keyword.iskeyword`, which never shows the order
+            owner = "" if subject is None else self.text(subject)
+            return f"builtin {value.__module__}.{value.__qualname__}{owner}{values.dynamo_treatment(value)}"
         if issubclass(kind, ModuleType):
             return self._module(value)
         if issubclass(kind, torch.Tensor):
@@ -218,7 +231,7 @@ class _Walk:
             return f"tensor({self._join((kind, *values.tensor_outline(value)))})"
         if issubclass(kind, logging.Logger):
             self.reach.left_out.append(value)
-            return f"logger {value.name}"
+            return f"logger {self.text(portable_name(value.name))}"
         if (operator := values.operator_name(value)) is not None:
             self.reach.operators.add(operator.partition(".")[0])
             return f"operator {operator}"
@@ -226,7 +239,8 @@ class _Walk:
         if is_watched or str(kind.__module__).startswith(_OWN_MODULES):
             return kind.__name__
         if kind.__module__ == "typing" or issubclass(kind, sympy.Basic):
-            return f"{kind.__name__} {value}"  # Type hints and sympy's expressions fill in attributes as they are used.
+            # Type hints and sympy's expressions fill in attributes as they are used.
+            return f"{kind.__name__} {self.text(portable_text(str(value)))}"
         if kind is functools._lru_cache_wrapper:
             return self._memoized(value)
         if (essence := values.essence(value)) is not None:
@@ -237,32 +251,39 @@ class _Walk:
         if issubclass(kind, _CONTAINERS):
             content = self._items(value)
         elif objects.has_native_state(kind):
+            if callable(value):  # A function of Cython's has the type of all those, and its own module.
+                self.reach.origins.add(str(getattr(value, "__module__", "")))
             content = self.text(objects.native_state(value))
         else:
             content = ""
+        self.reach.left_out += take_checkpoint_names(kind, fields)
         return f"{self.text(kind)}({content}; {self._pairs(fields.items())})"
 
     def _items(self, container: Any) -> str:
         if isinstance(container, set | frozenset):
             return self._members(container)
         if isinstance(container, collections.defaultdict):
-            return f"{self.text(container.default_factory)},{self._pairs(dict.items(container))}"
+            return f"{self.text(container.default_factory)},{self._pairs(dict.items(container), self._labels)}"
         if isinstance(container, collections.deque):
             return self._join((container.maxlen, *collections.deque.__iter__(container)))
         for base in (collections.OrderedDict, dict, MappingProxyType):
             if isinstance(container, base):
-                return self._pairs(base.items(container))  # type: ignore[arg-type]
+                return self._pairs(base.items(container), self._labels)  # type: ignore[arg-type]
         return self._join(list((list if isinstance(container, list) else tuple).__iter__(container)))
 
     def _members(self, members: set[Any] | frozenset[Any]) -> str:
-        """Numbers keep one order in every process. Other members are put in order, each described apart."""
+        """Numbers keep one order in every process. Other members are sorted, and their real order is left out."""
         if all(type(member) in (int, float, bool) for member in members):
             return self._join(members)
         described = []
         for member in members:
-            branch = _Walk(self._names)
+            branch = _Walk(self._names, self._labels)
             branch.classes, branch._seen = self.classes, collections.ChainMap({}, self._seen)
             described.append((branch.text(member), branch.reach))
+        if len(described) > 1:  # The hash seed also decides the order of a set that is computed from this one.
+            self.reach.left_out.append(
+                SetOrder(self._labels, digest(repr((hash("seed"), [text for text, _ in described]))))
+            )
         described.sort(key=lambda pair: pair[0])
         for _, reach in described:
             self.reach.include(reach)
@@ -270,18 +291,30 @@ class _Walk:
 
     def _function(self, function: FunctionType) -> str:
         code, module = function.__code__, registered_name(function.__globals__)
-        cells = [_cell_content(cell) for cell in function.__closure__ or ()]
-        if module and module.startswith(_OWN_MODULES):  # To a trace, what this cache has compiled is the original.
+        cells = [
+            (name, _cell_content(cell)) for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
+        ]
+        if code.co_filename.startswith(OWN_FOLDER):  # To a trace, what this cache has compiled is the original.
             return f"compiled({self.text(vars(function).get('__wrapped__'))})"
-        if module and is_toolchain(module):
+        if (original := values.compiled_original(function)) is not None:
+            return f"{module}.{code.co_name}({self.text(original)})"
+        if module and is_toolchain_scope(function.__globals__):
             # A decorator of torch's, such as no_grad, holds the user's function in its closure.
-            return f"{module}.{code.co_name}:{code.co_firstlineno}({self._join(cells)})"
-        parts = [code, module, function.__name__, function.__defaults__, function.__kwdefaults__, cells]
-        parts += [objects.attributes(function), objects.annotations(function)]
-        if not module:  # No probe can find these globals.
+            if module == "functools":  # singledispatch fills these in from its registry.
+                cells = [cell for cell in cells if cell[0] not in ("dispatch_cache", "cache_token")]
+            place = f"{module}.{code.co_name}:{code.co_firstlineno}"
+            return f"{place}({self._pairs(cells)}){values.dynamo_treatment(function)}"
+        self.reach.origins.add(str(module))
+        self.reach.docstrings.add(str(function.__doc__))
+        defaults = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        named = [*cells, *defaults, *(function.__kwdefaults__ or {}).items(), *objects.attributes(function).items()]
+        if not module:  # No dependency can find these globals.
             names = sorted({name for inner in nested_codes(code) for name in inner.co_names})
-            parts += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
-        return f"function({self._join(parts)})"
+            named += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+        about = (code, module and portable_name(module), function.__name__, objects.annotations(function))
+        return f"function({self._join(about)},{self._pairs(named)}){values.dynamo_treatment(function)}"
 
     def _memoized(self, function: Any) -> str:
         answers = None
@@ -293,26 +326,41 @@ class _Walk:
         return f"lru_cache({self._join((function.__wrapped__, answers))})"
 
     def _module(self, module: ModuleType) -> str:
-        name = registered_name(vars(module))
+        name, file = registered_name(vars(module)), vars(module).get("__file__") or ""
         if values.is_operator_namespace(module):
             self.reach.namespaces.add(vars(module).get("name", ""))
             return f"module {module.__name__}"
-        if name and (is_toolchain(name) or is_installed(vars(module).get("__file__") or "")):
-            self.reach.libraries[name] = module
+        self.reach.origins.add(str(name))
+        if name and (is_toolchain(name) or is_installed(file) or native.is_extension(file)):
+            self.reach.libraries.add(name)
             return f"module {name}"
-        return f"module {module.__name__}({self._join((type(module), *objects.module_members(module).items()))})"
+        self.reach.docstrings.add(str(module.__doc__))
+        members = objects.module_members(module).items()
+        return f"module {portable_name(module.__name__)}({self.text(type(module))},{self._pairs(members)})"
 
-    def _pairs(self, pairs: Iterable[tuple[object, object]]) -> str:
-        texts = []
+    def _pairs(self, pairs: Iterable[tuple[object, object]], path: tuple[str, ...] = ()) -> str:
+        """`path` is that of a dict, whose values code can reach without their keys."""
+        outer, texts = self._labels, []
         for key, value in list(pairs):
-            if type(key) is str and type(value) in (str, int) and key in CHECKPOINT_NAMES:
-                self.reach.left_out.append(value)
-                value = None
-            texts.append(f"{self.text(key)}:{self.text(value)}")
+            key_text = self.text(key)
+            self._labels = (*path, key) if type(key) is str else outer
+            texts.append(f"{key_text}:{self.text(value)}")
+        self._labels = outer
         return ",".join(texts)
 
     def _join(self, items: Iterable[object]) -> str:
         return ",".join([self.text(item) for item in items])
+
+
+class CheckpointName(NamedTuple):
+    value: object
+
+
+def take_checkpoint_names(cls: type, fields: dict[str, Any]) -> list[CheckpointName]:
+    """Remove the origin of a Hugging Face model from the fields of one of that library's objects."""
+    names = sorted(CHECKPOINT_NAMES.intersection(fields))
+    is_theirs = names and any(package_of(base.__module__) in _HUGGING_FACE for base in cls.__mro__)
+    return [CheckpointName(fields.pop(name)) for name in names] if is_theirs else []
 
 
 def _is_data(member: object) -> bool:
@@ -322,6 +370,8 @@ def _is_data(member: object) -> bool:
 def _scalar(value: Any) -> str:
     if type(value) in (str, bytes):
         return f"{type(value).__name__} #{digest(value)}"
+    if type(value) is torch.device:
+        return state.device_name(value)
     if value != value:
         return f"{value!r} #{struct.pack('>dd', value.real, value.imag).hex()}"
     return hex(value) if type(value) is int and value.bit_length() > 256 else repr(value)

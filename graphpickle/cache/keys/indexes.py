@@ -1,40 +1,39 @@
-"""The index of one model or function: the recipes of its stored traces. Nothing here imports torch."""
+"""An index lists the manifests of one function or model. Here they are opaque, so that stores need no torch."""
 
 from collections.abc import Iterable
 
 import msgpack
 import zstandard
 
-MAX_RECIPES = 64
-GIVEN = "given"
-"""The kind of a part that is known before the trace, and so belongs to every recipe."""
-
-Probe = tuple[str, str]
-"""A kind and a subject, which together say how to observe something again in any process."""
-Parts = dict[Probe, str]
-"""What each probe observed. A recipe is the parts of one trace, in the order in which they are to be observed."""
-
+MAX_MANIFESTS = 1024
 _MAX_INDEX_BYTES = 1 << 28
 
+Index = dict[str, bytes]
+"""Packed manifests, the newest first, each under a hash of the dependencies that it lists."""
 
-def unpack_index(body: bytes) -> list[Parts]:
+
+def unpack_index(body: bytes) -> Index:
     """An index that cannot be read is empty."""
     try:
-        packed = zstandard.ZstdDecompressor().stream_reader(body).read(_MAX_INDEX_BYTES)
-        rows = msgpack.unpackb(packed, unicode_errors="surrogatepass")[:MAX_RECIPES]
-        return [{(str(kind), str(subject)): str(text) for kind, subject, text in recipe} for recipe in rows]
-    except (zstandard.ZstdError, ValueError, TypeError, KeyError):
-        return []
+        index = msgpack.unpackb(zstandard.ZstdDecompressor().stream_reader(body).read(_MAX_INDEX_BYTES))
+        return {name: packed for name, packed in list(index.items())[:MAX_MANIFESTS] if isinstance(packed, bytes)}
+    except (zstandard.ZstdError, ValueError, TypeError, AttributeError):
+        return {}
 
 
-def pack_index(recipes: Iterable[Parts]) -> bytes:
-    """Of recipes with the same probes the first is kept, and so are the first when there are too many."""
-    distinct: dict[frozenset[Probe], Parts] = {}
-    for recipe in recipes:
-        distinct.setdefault(frozenset(probe for probe in recipe if probe[0] != GIVEN), recipe)
-    rows = [[(*probe, text) for probe, text in recipe.items()] for recipe in distinct.values()]
-    return zstandard.compress(msgpack.packb(rows[:MAX_RECIPES], unicode_errors="surrogatepass"))
+def pack_index(indexes: Iterable[Index]) -> bytes:
+    """Of manifests with the same dependencies the first is kept, and so are the first when there are too many."""
+    merged: Index = {}
+    room = _MAX_INDEX_BYTES // 2
+    for index in indexes:
+        for name, packed in index.items():
+            if name not in merged and len(merged) < MAX_MANIFESTS and len(packed) < room:
+                merged[name] = packed
+                room -= len(packed)
+    return zstandard.compress(msgpack.packb(merged))
 
 
 def merge_indexes(*bodies: bytes) -> bytes:
-    return pack_index(recipe for body in bodies for recipe in unpack_index(body))
+    """Indexes that another release wrote cannot be merged, and the last of them stays as it is."""
+    indexes = list(map(unpack_index, bodies))
+    return pack_index(indexes) if any(indexes) else bodies[-1]

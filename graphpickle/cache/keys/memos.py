@@ -3,21 +3,21 @@
 import functools
 import gc
 import inspect
-import sys
 from typing import Any
 
-from graphpickle.cache.keys import Uncacheable
+from graphpickle._compiler import Bypass
+from graphpickle._compiler.introspect.origins import find_module, portable_name
 
 
 def place_of(function: Any) -> str | None:
     """The name under which another process finds this function."""
-    place = f"{getattr(function, '__module__', '')}:{getattr(function, '__qualname__', '')}"
+    place = f"{portable_name(getattr(function, '__module__', ''))}:{getattr(function, '__qualname__', '')}"
     return place if at(place) is function else None
 
 
 def at(place: str) -> Any:
     module, _, path = place.partition(":")
-    found: Any = sys.modules.get(module)
+    found: Any = find_module(module)
     for name in path.split("."):
         found = inspect.getattr_static(found, name, None)
     # It may lie under other decorators.
@@ -27,7 +27,7 @@ def at(place: str) -> Any:
 
 
 def remembered(function: Any) -> list[tuple[object, object]]:
-    """Pairs of arguments and answer. Only the garbage collector is told of them."""
+    """Pairs of arguments and answer. `lru_cache` shows them only to the garbage collector."""
     size, limit = function.cache_info().currsize, function.cache_info().maxsize
     if not size:
         return []
@@ -38,5 +38,5 @@ def remembered(function: Any) -> list[tuple[object, object]]:
         links = [held[start : start + 3] for start in range(0, 3 * size, 3)]
         pairs = [(link[0], link[1]) for link in links if getattr(link[-1], "__name__", "") == "_lru_list_elem"]
     if len(pairs) != size:
-        raise Uncacheable(f"what {function.__qualname__} remembers cannot be read")
+        raise Bypass(f"what {function.__qualname__} remembers cannot be read")
     return pairs

@@ -31,7 +31,9 @@ def mentions(code: CodeType, package: str | None) -> tuple[tuple[Mention, ...], 
     steps = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED]
     found, imported = [], []
     for index, step in enumerate(steps):
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+        if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            found.append(Mention(None, (step.argval,)))
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             found.append(_mention(None, (step.argval,), steps, index))
         elif step.opname == "IMPORT_NAME":
             level, wanted = steps[index - 2].argval, steps[index - 1].argval
@@ -45,6 +47,8 @@ def strings_in(constants: tuple[object, ...] | frozenset[object]) -> Iterator[st
     for constant in constants:
         if isinstance(constant, str):
             yield constant
+        elif isinstance(constant, bytes):
+            yield constant.decode(errors="surrogateescape")
         elif isinstance(constant, tuple | frozenset):
             yield from strings_in(constant)
 

@@ -10,15 +10,17 @@ import sys
 import threading
 import weakref
 from _abc import _get_dump
+from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy
 import torch
 
-from graphpickle.cache.keys import Uncacheable
-from graphpickle.cache.keys.origins import is_toolchain
-from graphpickle.cache.keys.torch_private import values
+from graphpickle._compiler import Bypass
+from graphpickle._compiler.introspect import values
+from graphpickle._compiler.introspect.origins import is_toolchain, package_of, portable_name, portable_text, scope_of
+from graphpickle._compiler.words import Words
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PLAIN_DATA = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset, type(None), torch.dtype)
@@ -27,8 +29,15 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _STATELESS = re.compile(r"\w*[lL]ock|\w+_descriptor|method-wrapper|_tuplegetter|PyCapsule|instancemethod|_abc_data")
 # What Python and libraries work out from the rest of a class, often on first use, or that says where it stands.
 _DERIVED_MEMBER = re.compile(
-    r"_abc_impl|_is_protocol|_value2member_map_|_hashable_values_|__pydantic_\w+"
-    r"|__(dict|weakref|module|firstlineno|static_attributes|slotnames|signature|classdictcell|annotat(e|ions)\w*)__"
+    r"_abc_impl|_is_protocol|_value2member_map_|_hashable_values_"
+    r"|__(dict|weakref|module|doc|firstlineno|static_attributes|slotnames|signature|classdictcell|annotat(e|ions)\w*)__"
+)
+# pydantic builds these from a model's fields, config and validators. They hold ids, and the locals of the definer.
+_BUILT_BY_PYDANTIC = re.compile(r"__pydantic_(core_schema|validator|serializer|parent_namespace|setattr_handlers)__")
+# Python and Dynamo look these up for themselves, as they do dunders and the methods that torch's own classes have.
+_PROTOCOL_MEMBER = re.compile(r"__\w+__|_(torch)?dynamo\w*|keys|items|values")
+_SET_BY_IMPORT = re.compile(
+    r"__(name|package|loader|spec|file|path|cached|builtins|annotat\w+|conditional_annotations)__"
 )
 
 
@@ -52,7 +61,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def _is_incidental(owner: type, name: str, value: object) -> bool:
-    """A remembered hash of a string differs in every process, and so do the ids that Dynamo notes."""
+    """An object may cache its own hash, which differs in every process. So do the ids that Dynamo notes on it."""
     is_hash = name.startswith("_") and name.endswith("hash") and type(value) is int and value.bit_length() > 32
     return (is_hash and _hashes_by(owner, name)) or name in values.DYNAMO_NOTES
 
@@ -68,24 +77,52 @@ def class_members(cls: type) -> dict[str, Any]:
         for name, value in vars(cls).items()
         if not _DERIVED_MEMBER.fullmatch(name)
         and name not in values.CLASS_COUNTERS
+        and not (
+            _BUILT_BY_PYDANTIC.fullmatch(name)
+            and package_of(type(value).__module__) in ("builtins", "pydantic", "pydantic_core")
+        )
         and value is not vars(object).get(name, cls)  # Export leaves `object.__getattribute__` on a tensor subclass.
     }
     return members | {"__annotations__": annotations(cls)}
 
 
+def members_named_by(words: Words, cls: type) -> dict[str, Any]:
+    """The members of a class that Dynamo can have reached in a trace with these words."""
+    members = class_members(cls)
+    if type(cls) not in (type, abc.ABCMeta) or issubclass(cls, tuple):  # Enums and their like are read as a whole.
+        return members
+    bases = [base for base in cls.__mro__ if is_toolchain(base.__module__)]
+    named = {}
+    for name, member in members.items():
+        is_function = type(member) is FunctionType
+        if name in words or (is_function and member.__code__.co_name in words):
+            named[name] = member
+        elif name == "__dataclass_fields__":
+            named[name] = list(member)
+        elif _PROTOCOL_MEMBER.fullmatch(name) or any(name in vars(base) for base in bases):
+            named[name] = "not called" if is_function else member
+    return named
+
+
 def annotations(owner: type | FunctionType) -> str:
     """As text, since following them would describe much that no trace touches."""
     table = annotation_table(owner)
-    return _ADDRESS.sub("", repr(table)) if table else ""
+    return portable_text(_ADDRESS.sub("", repr(table))) if table else ""
 
 
 def annotation_table(owner: type | FunctionType) -> dict[str, Any]:
-    if isinstance(owner, type) and "__annotations__" in vars(owner):
-        table = vars(owner)["__annotations__"]
+    members: Mapping[str, Any] = vars(owner) if isinstance(owner, type) else {}
+    if "__annotations__" in members or "__annotations_cache__" in members:
+        table = members.get("__annotations__", members.get("__annotations_cache__"))
     elif sys.version_info >= (3, 14):  # They are evaluated on first use, and may name what is not defined.
         import annotationlib
 
-        table = annotationlib.get_annotations(owner, format=annotationlib.Format.FORWARDREF)
+        lenient = annotationlib.Format.FORWARDREF
+        if isinstance(owner, type):  # Asking a class for them would add members to it.
+            annotate = annotationlib.get_annotate_from_class_namespace(members)
+            table = annotate and annotationlib.call_annotate_function(annotate, lenient, owner=owner)
+        else:
+            table = annotationlib.get_annotations(owner, format=lenient)
     else:
         table = None if isinstance(owner, type) else owner.__annotations__
     return table if isinstance(table, dict) else {}
@@ -98,12 +135,15 @@ def class_settings(cls: type) -> dict[str, Any]:
 
 
 def module_members(module: ModuleType) -> dict[str, Any]:
-    """Without what the import system and Dynamo keep there."""
+    """Without what the import system, `warnings` and Dynamo keep there."""
     return {
         name: value
-        for name, value in sorted(vars(module).items())
-        if name in ("__getattr__", "__version__", "__all__", "__doc__")
-        or not (name.startswith("__") or values.is_dynamo_global(name))
+        for name, value in sorted(scope_of(module).items())
+        if not (
+            _SET_BY_IMPORT.fullmatch(name)
+            or name in ("__doc__", "__warningregistry__")
+            or values.is_dynamo_global(name)
+        )
     }
 
 
@@ -140,7 +180,7 @@ def _registrations(token: object) -> dict[int, list[str]]:
 
 
 def _name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+    return f"{portable_name(cls.__module__)}.{cls.__qualname__}"
 
 
 def has_native_state(kind: type) -> bool:
@@ -181,7 +221,7 @@ def native_state(value: Any) -> object:
     except Exception:
         if is_toolchain(kind.__module__) and _STATELESS.fullmatch(kind.__name__):
             return None
-        raise Uncacheable(f"the trace can read a {_name(kind)}, whose state is hidden") from None
+        raise Bypass(f"the trace can read a {_name(kind)}, whose state is hidden") from None
     if isinstance(state, str):
         return state
     layout = (value.strides, value.flags.writeable) if isinstance(value, numpy.ndarray) else None

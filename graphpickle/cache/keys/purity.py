@@ -7,12 +7,13 @@ from typing import Any
 _PURE_MODULES = frozenset(
     "builtins sys math cmath itertools collections functools operator abc sre re struct json codecs weakref hashlib "
     "heapq bisect contextvars warnings unicodedata binascii zlib string locale decimal statistics typing ast thread "
-    "array pickle types md5 sha1 sha2 sha256 sha512 sha3 blake2 datetime gc imp marshal opcode stat csv ctypes "
+    "array pickle types md5 sha1 sha2 sha256 sha512 sha3 blake2 datetime gc imp marshal opcode stat csv "
     "weakrefset lzma bz2 zoneinfo".split()
 )
 _IMPURE_FUNCTIONS = frozenset(
-    "input __subclasses__ now today utcnow start_new_thread start_joinable_thread get_objects get_referrers isenabled "
-    "getcontext localeconv setlocale getrecursionlimit getswitchinterval get_int_max_str_digits".split()
+    "input __subclasses__ get_ident get_native_id now today utcnow start_new_thread start_joinable_thread "
+    "get_objects get_referrers isenabled getcontext localeconv setlocale getrecursionlimit getswitchinterval "
+    "get_int_max_str_digits".split()
 )
 _PURE_FUNCTIONS = frozenset({"fspath", "_path_normpath", "_path_splitroot_ex", "sleep", "strerror", "text_encoding"})
 OPENS_UNSEEN = frozenset({"fromfile", "from_file"})
@@ -31,7 +32,7 @@ def home_of(function: Any) -> str:
 def is_pure(function: Any, module: str) -> bool:
     """Whether a C function gives only what Python's objects and the versions of packages settle."""
     name = function.__name__
-    if module.partition(".")[0] not in sys.stdlib_module_names:
+    if module.partition(".")[0] not in sys.stdlib_module_names:  # Its build id is in the key.
         return name not in OPENS_UNSEEN and "safe_open" not in function.__qualname__
     if "safe_open" in function.__qualname__ or (module == "_pickle" and name.startswith("load")):
         return False

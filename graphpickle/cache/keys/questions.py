@@ -9,12 +9,14 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
+from typing import NamedTuple
 
-from graphpickle.cache.keys.describe import Describer, is_immutable
-from graphpickle.cache.keys.origins import is_toolchain
-from graphpickle.cache.keys.torch_private import tracers
+from graphpickle._compiler.introspect import tracers
+from graphpickle._compiler.introspect.origins import is_toolchain
+from graphpickle._compiler.introspect.values import is_immutable
 
 _ABOUT_PATHS = r"l?exists|is(file|dir|link)|get(size|[amc]time)|(real|abs)path"
 _STANDARD = re.compile(
@@ -27,9 +29,17 @@ _IMPORTING = "importlib.util:find_spec"  # It imports the parents of a dotted na
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
+class Question(NamedTuple):
+    function: str
+    """As "module:name"."""
+    arguments: str = "{}"
+    """The `repr` of a dict of plain values, by position or name."""
+
+
 def is_question(module: object, name: str) -> bool:
     function = f"{module}:{name}"
-    return bool(_STANDARD.fullmatch(function) or tracers.QUESTIONS.fullmatch(function) or _is_path_method(module, name))
+    is_listed = _STANDARD.fullmatch(function) or tracers.QUESTIONS.fullmatch(function) or _is_path_method(module, name)
+    return bool(is_listed) and is_toolchain(module)
 
 
 def only_bounds_libraries(function: object) -> bool:
@@ -46,21 +56,21 @@ def routine_in(value: object) -> object | None:
     return value if type(value) in (FunctionType, BuiltinFunctionType) and is_toolchain(value.__module__) else None
 
 
-def without_arguments(function: object) -> str | None:
+def without_arguments(function: object) -> Question | None:
     """The question that calling `function` would be, if it is one."""
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
     if not is_question(module, name):
         return None
     owners = [owner for owner in (str(module), tracers.BINDINGS) if hasattr(sys.modules.get(owner), name)]
-    return f"{owners[0]}:{name} {{}}" if owners else None
+    return Question(f"{owners[0]}:{name}") if owners else None
 
 
-def asked_in(frame: FrameType) -> str | None:
+def asked_in(frame: FrameType) -> Question | None:
     """The question that a frame starts to answer. None if another process could not repeat the call."""
     module, code = frame.f_globals["__name__"], frame.f_code
     arguments = inspect.getargvalues(frame)
     if _is_path_method(module, code.co_name):
-        return f"genericpath:{_PATH_METHODS[code.co_name]} {dict(enumerate([os.fspath(arguments.locals['self'])]))!r}"
+        return Question(f"genericpath:{_PATH_METHODS[code.co_name]}", repr({0: os.fspath(arguments.locals["self"])}))
     function = inspect.unwrap(frame.f_globals.get(code.co_name, len))
     if getattr(function, "__code__", None) is not code or arguments.varargs or arguments.keywords:
         return None
@@ -71,14 +81,19 @@ def asked_in(frame: FrameType) -> str | None:
         if type(value) not in _PLAIN:
             return None
         given[position if position < code.co_argcount else name] = value
-    return f"{module}:{code.co_name} {given!r}"
+    return Question(f"{module}:{code.co_name}", repr(given))
 
 
-def answer(question: str, describe: Describer, may_import: bool) -> str:
-    function, _, text = question.partition(" ")
-    module, _, name = function.partition(":")
-    given = ast.literal_eval(text)
-    if not is_question(module, name) or (function == _IMPORTING and "." in given.get(0, "") and not may_import):
+def text_in(arguments: str) -> list[str]:
+    return [os.fsdecode(value) for value in ast.literal_eval(arguments).values() if isinstance(value, str | bytes)]
+
+
+def answer(question: Question, describe: Callable[[object], str], may_import: bool) -> str:
+    module, _, name = question.function.partition(":")
+    given = ast.literal_eval(question.arguments)
+    if not is_question(module, name) or (
+        question.function == _IMPORTING and "." in given.get(0, "") and not may_import
+    ):
         return "not asked"
     args = [value for key, value in given.items() if isinstance(key, int)]
     kwargs = {key: value for key, value in given.items() if isinstance(key, str)}

@@ -1,8 +1,7 @@
-"""One machine builds while the rest wait, on a server that has leases.
+"""Leases: locks on a server that expire, so that one machine builds an entry while the rest wait.
 
-A lease is short, and a thread renews it while its holder works, so that of a dead builder runs out and one waiter takes
-over. When a builder finishes, all its waiters go on at once. Like locks, leases only save work: a server that is away,
-or refuses them, means building anyway.
+A thread renews the lease while the build runs. If the builder dies, its lease expires and one waiter takes over. If it
+finishes, all waiters go on at once. Leases only save work, so if the server is down or refuses one, the caller builds.
 """
 
 import contextlib
@@ -49,7 +48,7 @@ class _Lease:
 
     def release(self, finished: bool) -> None:
         self.is_over = True
-        if self._process != os.getpid():  # It is the parent's.
+        if self._process != os.getpid():  # A forked child must not release its parent's lease.
             return
         self._stop.put(None)
         if self._renewer:
@@ -58,7 +57,7 @@ class _Lease:
             self._ask(lambda server: server.release(self._name, self._token, finished))
 
     def _claim(self, has_waited: bool) -> Claim | None:
-        self._may_hold = True  # An interrupt can come before the answer.
+        self._may_hold = True  # If Ctrl-C comes before the answer, `release` must still ask the server.
         claim = self._ask(lambda server: server.claim(self._name, self._token, LEASE_SECONDS, has_waited))
         self._may_hold = claim is Claim.GRANTED
         return claim
@@ -75,12 +74,12 @@ class _Lease:
 
 
 _leases: weakref.WeakValueDictionary[tuple[int, int, str, str], _Lease] = weakref.WeakValueDictionary()
-"""By process, thread, server and name."""
+"""The leases being held, by process, thread, server and entry."""
 
 
 @contextlib.contextmanager
 def leased(shared: SharedStore, name: str, patience: float) -> Iterator[None]:
-    """Hold the lease of `name`, or go on without it after `patience` seconds. A thread may nest its own."""
+    """Hold the lease of `name`, or go on without it after `patience` seconds. It is reentrant within a thread."""
     key = os.getpid(), threading.get_ident(), shared.address, name
     outer = _leases.get(key)
     if not shared.has_leases or (outer and not outer.is_over):
@@ -97,7 +96,7 @@ def leased(shared: SharedStore, name: str, patience: float) -> Iterator[None]:
 
 
 def _keep_renewing(reference: weakref.ref[_Lease], stop: queue.SimpleQueue[None]) -> None:
-    """The reference is weak, so that a lease whose release was interrupted still runs out."""
+    """The reference is weak, so that renewal stops even if `release` was interrupted."""
     while True:
         with contextlib.suppress(queue.Empty):
             return stop.get(timeout=LEASE_SECONDS / _RENEWALS_PER_LEASE)

@@ -1,8 +1,8 @@
 """A large folder's size and order of eviction, kept in a file so that a write need not look at every entry.
 
-A survey of the folder fills the ledger. Each write then adds to its total and to the end of its queue, and eviction
-takes from the front. The ledger is only a hint: each record is checked against its file before that is removed, and a
-new survey, after a number of writes in proportion to the folder, finds what others have added or removed without it.
+The ledger holds the total size and a queue of entries, least recently used first. A scan of the folder fills it, each
+write appends to it, and eviction pops from its front. It is only a hint: a record is checked against the entry's file
+before that is removed. The folder is scanned again after N/8 writes, for N entries, to find changes made by hand.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ ANY_USER = -1
 _MAGIC = b"GPLEDGR1"
 _HEADER = struct.Struct("<8sqqqq")  # magic, then the fields of Ledger
 _RECORD = struct.Struct("<32sd")  # name, modification time
-_ENTRIES_SURVEYED_PER_WRITE = 8
+_ENTRIES_SCANNED_PER_WRITE = 8
 
 
 class Use(NamedTuple):
@@ -29,15 +29,15 @@ class Use(NamedTuple):
 class Ledger:
     file: BinaryIO
     total: int
-    writes_until_survey: int
+    writes_until_scan: int
     user: int = ANY_USER
-    """The one user whom the queue serves, once it has dropped entries that this user could not remove."""
+    """Set once the queue omits entries that this user may not remove. Any other user must then scan the folder."""
     front: int = _HEADER.size
     """The offset of the queue's first record."""
 
     @classmethod
     def read(cls, file: BinaryIO) -> "Ledger | None":
-        """None if the file is no whole ledger."""
+        """None if the file is damaged or cut short."""
         header, size = file.read(_HEADER.size), file.seek(0, io.SEEK_END)
         if len(header) < _HEADER.size or not header.startswith(_MAGIC):
             return None
@@ -49,7 +49,7 @@ class Ledger:
     def start(cls, file: BinaryIO, total: int, entries: int, user: int, oldest_first: list[Use]) -> None:
         file.truncate(0)
         file.write(b"".join([bytes(_HEADER.size), *map(_pack, oldest_first)]))
-        cls(file, total, entries // _ENTRIES_SURVEYED_PER_WRITE, user).save()
+        cls(file, total, entries // _ENTRIES_SCANNED_PER_WRITE, user).save()
 
     def pop_oldest(self) -> Use | None:
         self.file.seek(self.front)
@@ -66,7 +66,7 @@ class Ledger:
 
     def save(self) -> None:
         self.file.seek(0)
-        self.file.write(_HEADER.pack(_MAGIC, self.total, self.writes_until_survey, self.user, self.front))
+        self.file.write(_HEADER.pack(_MAGIC, self.total, self.writes_until_scan, self.user, self.front))
 
 
 def _pack(use: Use) -> bytes:

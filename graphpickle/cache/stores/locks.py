@@ -1,8 +1,8 @@
 """Locks on files, for the threads and processes that share a folder.
 
-A lock lasts as long as its file is open. So the system frees the lock of a process that dies, Python frees one that
-an interrupt has orphaned, and a forked child gives up its parent's by closing them. Locks only save work: where the
-file system has none, or the holder takes too long, the caller goes on without.
+A lock lasts as long as its file is open. So it is released when its process dies, or when Python collects a file that
+an interrupt left open. A forked child closes the lock files that it inherits. Locks only save work: if the file system
+has none, or the holder takes too long, the caller goes on without the lock.
 """
 
 import contextlib
@@ -21,12 +21,12 @@ _FIRST_POLL_SECONDS = 0.001
 _LONGEST_POLL_SECONDS = 0.05
 
 _open_locks: weakref.WeakValueDictionary[tuple[int, Path], io.FileIO] = weakref.WeakValueDictionary()
-"""By thread and path."""
+"""The open lock files, by thread and path."""
 
 
 @contextlib.contextmanager
 def locked(path: Path, patience: float) -> Iterator[None]:
-    """Hold the lock of `path`, or go on without it after `patience` seconds. A thread may nest its own."""
+    """Hold the lock of `path`, or go on without it after `patience` seconds. It is reentrant within a thread."""
     outer = _open_locks.get((threading.get_ident(), path))
     file = None if outer and not outer.closed else _acquire(path, time.monotonic() + patience)
     if file is None:
@@ -36,7 +36,7 @@ def locked(path: Path, patience: float) -> Iterator[None]:
         try:
             yield
         finally:
-            if not file.closed:  # In a forked child it is, and the lock is still the parent's.
+            if not file.closed:  # A forked child has closed it, and must leave the parent's lock alone.
                 with contextlib.suppress(OSError):
                     path.unlink()
                 with contextlib.suppress(OSError):
@@ -44,7 +44,7 @@ def locked(path: Path, patience: float) -> Iterator[None]:
 
 
 def open_for_all(path: Path) -> io.FileIO:
-    """Open a file to read and write it. A new one is as open to other users as its folder is."""
+    """Open a file to read and write it. A new file gets its folder's read and write permissions."""
     try:
         file = io.FileIO(path, "x+")
     except FileExistsError:
@@ -62,7 +62,7 @@ def _acquire(path: Path, deadline: float) -> io.FileIO | None:
         try:
             if file := _try_to_acquire(path):
                 return file
-        except FileNotFoundError:  # The holder has just left, unless the folder has.
+        except FileNotFoundError:  # The holder has just removed the file, so try again, unless the folder is gone.
             if not path.parent.is_dir() or path.is_symlink():
                 return None
         except OSError:
@@ -76,7 +76,7 @@ def _acquire(path: Path, deadline: float) -> io.FileIO | None:
 def _try_to_acquire(path: Path) -> io.FileIO | None:
     file = _open_locks[threading.get_ident(), path] = open_for_all(path)
     try:
-        # A holder removes the file as it leaves, and a lock on a removed file keeps nobody out.
+        # Releasing a lock removes its file, so check that the file that was locked is still the one at `path`.
         is_locked = filelock.lock_descriptor(file.fileno(), blocking=False)
         if is_locked and os.path.samestat(os.fstat(file.fileno()), path.stat()):
             return file

@@ -1,8 +1,8 @@
 """One request to a server, with a bounded wait.
 
-The request runs in a thread, since socket timeouts cover neither name look-ups nor a trickle of bytes. While it is
-busy, small probes ask whether the server is still there. Silence ends the wait after `timeout`, and a server that
-answers the probes gets the time that the entry's size calls for.
+The request runs in a thread, since socket timeouts cover neither DNS look-ups nor a slow trickle of bytes. Meanwhile,
+small probe requests check that the server is alive. The wait ends after `timeout` seconds without any answer. While
+probes are answered, the request gets extra time in proportion to the entry's size.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 class Overdue(Exception):
-    """The wait is over. The request may yet succeed, unseen."""
+    """The request timed out, though it may still succeed in the background. `is_alive`: probes were answered."""
 
     def __init__(self, seconds: float, is_alive: bool) -> None:
         super().__init__(f"no answer in {seconds:.3g} s")
@@ -38,7 +38,7 @@ class _Reply:
 def run_request(
     server: Server, request: Callable[[Server], Result], timeout: float, name: str = NO_ENTRY, size: int = 0
 ) -> Result:
-    """Raises the request's own error, or Overdue. It moves `size` bytes, or as many as the entry `name` has."""
+    """Raises the request's own error, or Overdue. Its deadline grows with `size`, or the size of the entry `name`."""
     replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
     _start(server, request, replies, is_probe=False)
     started = last_heard = time.monotonic()

@@ -1,7 +1,7 @@
 """A server that a fleet shares, wrapped so that its failures cost a warning and a bounded wait.
 
-When a request fails, a small read tells the two causes apart, on any kind of server. If that fails too, the server is
-away, and is left alone for a while. Otherwise it has refused this one request, and others go on.
+When a request fails, a small read follows. If that fails too, the server is down (Unavailable), and gets no requests
+for a while. Otherwise it has refused just that request (Refused), and later ones are still sent.
 """
 
 import importlib
@@ -11,13 +11,14 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
-from graphpickle.cache.entry import read_header
+from graphpickle._format.redaction import hide_secrets
+from graphpickle.cache.entry import entry_name, read_header
 from graphpickle.cache.stores import servers
 from graphpickle.cache.stores.requests import NO_ENTRY, Overdue, run_request
 from graphpickle.cache.stores.servers.base import Head, LeasingServer, Server
-from graphpickle.errors import CacheError
+from graphpickle.errors import CacheError, InPython, Phrase
 
 log = logging.getLogger("graphpickle.cache")
 
@@ -25,10 +26,12 @@ FIRST_PAUSE_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 60.0
 
 _LISTING_BYTES = 20 << 20
-"""A listing's size is not known beforehand. It gets the time of an entry this large."""
+"""Listing all names gets the same deadline as reading an entry of this size."""
+
+_SECRET_NAME = re.compile("pass|secret|token|key|sig|credential|auth|connection_string", re.IGNORECASE)
 
 _of_parents: list[Server] = []
-"""Clients that a forked child inherited. Were they collected, they would close what the parent still uses."""
+"""Clients that a forked child inherited. They are kept alive, or they would close the parent's connections."""
 
 Result = TypeVar("Result")
 
@@ -38,13 +41,13 @@ class Unavailable(CacheError):
 
 
 class Refused(CacheError):
-    """The server answers, but not this request. `cause` is the same for all refusals of one sort."""
+    """The server answers, but not this request. `cause` groups refusals, so that each kind is logged once."""
 
     cause = ""
 
 
 class _Pause:
-    """The time for which a server is left alone, which doubles with each failure in a row."""
+    """Exponential backoff: a time without requests, which doubles with each failure in a row."""
 
     def __init__(self) -> None:
         self.seconds, self._until = 0.0, 0.0
@@ -62,19 +65,28 @@ class SharedStore:
     def __init__(self, url: str, timeout: float, options: Mapping[str, Any]) -> None:
         scheme, _, rest = url.partition("://")
         scheme = scheme.lower()
-        credentials, _, place = rest.rpartition("@")
-        place, _, query = place.partition("?")
+        location, _, query = rest.partition("?")
+        credentials, _, place = location.rpartition("@")
+        before_last_at = rest.rpartition("@")[0]
+        if re.search(r"[/?#]", before_last_at) and ":" in before_last_at:  # The end of the password is ambiguous.
+            raise CacheError(
+                f"the {scheme}:// URL has '/', '?' or '#' before an '@'",
+                remedy=Phrase(
+                    "Percent-encode the password, with %2F for '/', %3F for '?' and %23 for '#'",
+                    InPython(", as urllib.parse.quote(password, safe='') does"),
+                    ".",
+                ),
+            )
+        if scheme.startswith(("redis", "http")) and re.match(r"[^/\[]*:[^/]*[^/\d]", place):  # It may be a password.
+            remedy = f"Write {scheme}://user:password@host:port, with the parts that you need."
+            raise CacheError(f"the port of the {scheme}:// URL is not a number", remedy=remedy)
         self.address = f"{scheme}://{place}"
         """The URL without its credentials and query."""
         self.url, self._timeout, self._options = f"{scheme}://{rest}", timeout, options
-        self._hidden = [credentials.split(":", 1)[-1], *re.findall(r"(?:password|secret|token)[^=&]*=([^&]*)", query)]
-        self._hidden += _secret_options(options)
+        self.identity = entry_name(self.address, *re.findall(r"\bdb=(\d+)", query), *_endpoints(scheme, options))
+        """A hash that differs between servers, also where their addresses are the same."""
+        self._hidden = [*_secrets_of_url(credentials, query), *_secret_options(options)]
         self._pause, self._pause_of_writes = _Pause(), _Pause()
-        if re.search(r"[/?#]", credentials) and ":" in credentials:
-            raise CacheError(
-                f"the {scheme}:// URL has '/', '?' or '#' before an '@'",
-                remedy="Percent-encode the password, as urllib.parse.quote(password, safe='') does.",
-            )
         self._server, self._process = self._connect(), os.getpid()
         self.has_leases = isinstance(self._server, LeasingServer)
 
@@ -101,7 +113,7 @@ class SharedStore:
     def ask(
         self, request: Callable[[Server], Result], *, name: str = NO_ENTRY, size: int = 0, writes: bool = False
     ) -> Result:
-        """Run `request`, or raise Unavailable or Refused. `name` or `size` says how much it moves."""
+        """Run `request`, or raise Unavailable or Refused. `name` or `size` gives a large transfer more time."""
         if self._pause.is_on or (writes and self._pause_of_writes.is_on):
             raise Unavailable(f"the cache at {self.address} failed a moment ago", remedy="Try again later.")
         if self._process != os.getpid():  # Connections and event loops do not survive a fork.
@@ -156,24 +168,45 @@ class SharedStore:
             return server_class(self.url, self._timeout, self._options)
         except ImportError as error:
             problem, remedy = self._redact(error), f"Install that, or run: pip install '{kind.requirement}'"
-        except (ValueError, TypeError) as error:
+        except Exception as error:
             problem = self._redact(error)
             remedy = "Pass a folder, or a URL such as redis://host:6379/0 or s3://bucket/path."
         # Raised out here, so that the first error, which may quote the URL, is not chained to it.
         raise CacheError(f"cannot open the cache at {self.address}: {problem}", remedy=remedy)
 
     def _redact(self, error: Exception) -> str:
-        text = f"{type(error).__name__}: {error}"
-        for secret in sorted({*self._hidden, *map(unquote, self._hidden)} - {""}, key=len, reverse=True):
+        text = hide_secrets(f"{type(error).__name__}: {error}", [self.url])
+        spellings = {spell(secret) for secret in self._hidden for spell in (str, unquote, quote)}
+        for secret in sorted(spellings - {""}, key=len, reverse=True):
             text = text.replace(secret, "***")
         return text.rstrip(".")
+
+
+def _secrets_of_url(credentials: str, query: str) -> Iterator[str]:
+    """The password, or a token given as the user, and each value in the query that is not a plain setting."""
+    yield credentials.split(":", 1)[-1]
+    for name, _, value in (field.partition("=") for field in re.split("[&#]", query)):
+        if _SECRET_NAME.search(name) or not re.fullmatch(r"[\d.]{1,6}|true|false", value, re.IGNORECASE):
+            yield value or name
+
+
+def _endpoints(scheme: str, options: Mapping[str, Any]) -> Iterator[str]:
+    """The options and environment variables that, with the URL, decide which server is used."""
+    for name, value in sorted(options.items(), key=str):
+        if isinstance(value, Mapping):
+            yield from _endpoints("", value)
+        elif name in ("endpoint_url", "account_name", "host", "port", "db"):
+            yield str(value)
+    if scheme.startswith("s3"):
+        for variable in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL"):
+            yield os.environ.get(variable, "")
 
 
 def _secret_options(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secret_options(value)
-        elif isinstance(value, str) and re.search("password|secret|token|key", name.lower()):
+        elif isinstance(value, str) and _SECRET_NAME.search(name):
             yield value
         elif isinstance(value, str):
             yield from re.findall(r"://[^:/@]*:(.*)@", value)

@@ -28,7 +28,6 @@ _FLAGS = {
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # A .pt2 is known by its name alone: going by content would run the code of a file that poses as a payload.
     source = ending(arguments.input) if ending(arguments.input) in FILE_FORMATS else "gpk"
     in_place = is_same_file(arguments.input, arguments.output)
     default = source if in_place or arguments.output == "-" else None

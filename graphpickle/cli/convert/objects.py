@@ -60,7 +60,7 @@ def _read_payload(file: PayloadFile, arguments: argparse.Namespace, target: str,
     if not file.lacks_weights:
         require_other_file(arguments.output, file.name)
         return _with_weights(file.load(meta=meta), arguments)
-    return _load_with(file, arguments.weights, meta=meta)
+    return _load_with(file, arguments, meta=meta)
 
 
 def _without_data(name: str) -> ConversionError:
@@ -71,7 +71,7 @@ def _without_data(name: str) -> ConversionError:
 
 
 def _read_foreign(arguments: argparse.Namespace, source: str) -> object:
-    root = pt2.read(arguments.input) if source == "pt2" else safetensors.read(arguments.input)
+    root = pt2.read(arguments) if source == "pt2" else safetensors.read(arguments.input)
     if arguments.weights is not None:
         return _with_weights(root, arguments)
     if arguments.device is None:
@@ -85,14 +85,15 @@ def _with_weights(root: object, arguments: argparse.Namespace) -> object:
     file = PayloadFile(arguments.input, io.BytesIO(dumps(root, Options(tensors="external"))), arguments)
     if not file.lacks_weights:
         raise ConversionError(f"{file.name} holds no module with a state_dict", remedy="Leave out --weights.")
-    return _load_with(file, arguments.weights, meta=True)
+    return _load_with(file, arguments, meta=True)
 
 
-def _load_with(file: PayloadFile, name: str, *, meta: bool) -> object:
+def _load_with(file: PayloadFile, arguments: argparse.Namespace, *, meta: bool) -> object:
+    name, ignored = arguments.weights, arguments.ignore_key
     if not file.weights.can_take_data():
         raise _without_data(file.name)
     piped = safetensors.read(name) if is_stream(name) else None
-    root = file.load(meta=meta, state_dict=name if piped is None else piped)
+    root = file.load(meta=meta, state_dict=name if piped is None else piped, ignore_keys=ignored)
     if unused := sorted((checkpoint_keys(name) if piped is None else piped.keys()) - file.weights.left_out):
         message = f"the model has no place for {len(unused)} of the tensors in {name}, such as {unused[0]!r}."
         warnings.warn(message, GraphPickleWarning, stacklevel=1)

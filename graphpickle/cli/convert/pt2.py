@@ -1,13 +1,13 @@
 """Programs to and from torch.export's .pt2 archives."""
 
+import argparse
 import contextlib
 import io
 import logging
 import re
 import warnings
-import zipfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.export import ExportedProgram
@@ -16,42 +16,59 @@ from graphpickle.cli import terminal
 from graphpickle.cli.files import open_input, open_output
 from graphpickle.cli.loading import sole_graph
 from graphpickle.cli.remedies import first_line
-from graphpickle.errors import ConversionError, GraphPickleWarning
+from graphpickle.errors import ConversionError, GraphPickleError, GraphPickleWarning
 from graphpickle.tools.conversion.torch_private import export_again, recorded_inputs
 from graphpickle.tools.conversion.weights import is_fake_tensor
-
-_MARKERS = ("archive_format", "serialized_exported_program.json")
-_EXTRA = re.compile(r"[^/]*/extra/.")
+from graphpickle.tools.pt2 import read_pt2, write_programs
 
 
-def read(name: str) -> ExportedProgram:
-    with open_input(name) as file:
-        if not zipfile.is_zipfile(file):
-            raise ConversionError(
-                f"{name} is not a whole .pt2 archive", remedy="Pass a file that torch.export.save wrote."
-            )
-        if not any(entry.endswith(_MARKERS) for entry in zipfile.ZipFile(file).namelist()):
-            raise ConversionError(
-                f"{name} is another kind of zip file", remedy="Pass a file that torch.export.save wrote."
-            )
-        file.seek(0)
-        terminal.report("note", f"reading a .pt2 trusts it: torch.export.load can run code that {name} holds.")
-        with _torch_errors(
-            f"torch {torch.__version__} cannot read {name}", "Use the torch and packages that wrote it."
-        ):
-            program = torch.export.load(file)
-        extra_files = [entry.split("/", 2)[2] for entry in zipfile.ZipFile(file).namelist() if _EXTRA.match(entry)]
-    if extra_files:
-        warnings.warn(
-            f"the extra files {sorted(extra_files)} of {name} are left out.", GraphPickleWarning, stacklevel=1
+def read(arguments: argparse.Namespace) -> ExportedProgram | dict[str, ExportedProgram]:
+    """The archive's program, or if it has several, all of them by name."""
+    name = arguments.input
+    cannot_read = f"torch {torch.__version__} cannot read {name}"
+    with (
+        open_input(name) as file,
+        _torch_errors(cannot_read, "Check that it is whole, or use the torch that wrote it."),
+    ):
+        programs, aoti_models, other_files = read_pt2(
+            file,
+            name,
+            arguments.limits,
+            arguments.trust,
+            plain_containers=arguments.plain_containers,
+            runs_code=arguments.trust_pt2,
         )
-    return program
+    for what, names in (("AOTInductor models", aoti_models), ("extra files", other_files)):
+        if names:
+            warnings.warn(f"the {what} {names} of {name} are left out.", GraphPickleWarning, stacklevel=1)
+    if len(programs) == 1:
+        return next(iter(programs.values()))
+    terminal.report("note", f"{name} holds the programs {list(programs)}, which become a dict with those keys.")
+    return programs
 
 
 def write(root: object, name: str) -> None:
+    if _is_named_programs(root):
+        _write(root, name)
+        return
     graph = sole_graph(root)
     program = graph if isinstance(graph, ExportedProgram) else _exported(graph, root)
-    for key, value in {**program.state_dict, **program.constants}.items():
+    _write({"model": program}, name)
+    if program is not graph:
+        terminal.report("warning", "the GraphModule was traced again; sizes that were not symbolic are now fixed.")
+    elif graph is not root:
+        terminal.report("warning", "a .pt2 holds the program alone; what was saved beside it is left out.")
+
+
+def _is_named_programs(root: object) -> TypeGuard[dict[str, ExportedProgram]]:
+    """What read() makes of an archive of several. The names become those of files."""
+    if type(root) is not dict or len(root) < 2:
+        return False
+    return all(re.fullmatch(r"[\w.-]+", str(key)) and isinstance(item, ExportedProgram) for key, item in root.items())
+
+
+def _write(programs: dict[str, ExportedProgram], name: str) -> None:
+    for key, value in (pair for p in programs.values() for pair in {**p.state_dict, **p.constants}.items()):
         if is_fake_tensor(value):
             raise ConversionError(
                 f"a .pt2 needs real weights, and {key!r} is fake", remedy="Start from a payload that has them."
@@ -59,13 +76,9 @@ def write(root: object, name: str) -> None:
     # torch's writer can abort the process when its file fails, so it writes to memory.
     archive = io.BytesIO()
     with _torch_errors("torch.export.save cannot write this program", "Keep it in a .gpk file."):
-        torch.export.save(program, archive)
+        write_programs(programs, archive)
     with open_output(name) as out:
         out.write(archive.getbuffer())
-    if program is not graph:
-        terminal.report("warning", "the GraphModule was traced again; sizes that were not symbolic are now fixed.")
-    elif graph is not root:
-        terminal.report("warning", "a .pt2 holds the program alone; what was saved beside it is left out.")
 
 
 def _exported(gm: torch.fx.GraphModule, root: Any) -> ExportedProgram:
@@ -86,9 +99,18 @@ def _torch_errors(what: str, remedy: str) -> Iterator[None]:
     previous = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with contextlib.redirect_stderr(io.StringIO()), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            warnings.catch_warnings(record=True) as caught,
+            contextlib.redirect_stderr(io.StringIO()),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             yield
+    except (GraphPickleError, MemoryError):
+        raise
     except Exception as error:
         raise ConversionError(f"{what} ({first_line(error)})", remedy=remedy) from error
     finally:
         logging.disable(previous)
+    for warning in caught:
+        if isinstance(warning.message, GraphPickleWarning):
+            warnings.warn(warning.message, stacklevel=1)

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from graphpickle._format.files import clean_path
+from graphpickle._format.files import clean_path, missing_content
 from graphpickle._format.urls import as_url
 from graphpickle.cli.files import open_input, open_output
 from graphpickle.cli.remedies import first_line
@@ -19,6 +19,9 @@ from graphpickle.tools.conversion.weights import is_plain_with_data, state_dict_
 def read(name: str) -> dict[str, torch.Tensor]:
     library = _library()
     with open_input(name) as file:
+        if found := missing_content(file.read(256)):
+            raise ConversionError(f"{name} cannot be read as safetensors: {found[0]}", remedy=found[1])
+        file.seek(0)
         try:
             return library.load_file(file.name) if isinstance(file, io.BufferedReader) else library.load(file.read())
         except Exception as error:

@@ -10,10 +10,10 @@ from torch import fx
 from torch.export import ExportedProgram, _unlift
 from torch.export.graph_signature import InputKind
 
+from graphpickle._compiler.inductor.layouts import dimension_order, is_dense
 from graphpickle._format.guards import is_guard
 from graphpickle._torch import programs, pytrees
 from graphpickle.compiled.signature import CONSTANT, SIZE, TENSOR, InputForm, Signature
-from graphpickle.compiled.torch_private.sizes import dimension_order, is_dense
 from graphpickle.errors import UsageError
 
 

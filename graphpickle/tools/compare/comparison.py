@@ -26,7 +26,7 @@ from graphpickle._torch.modes import keeping_switches
 from graphpickle._torch.operators import OPERATOR_TYPES
 from graphpickle.compiled.program import CompiledProgram
 from graphpickle.errors import UsageError
-from graphpickle.tools.compare import arrays, graphs, symbols, tensors, values
+from graphpickle.tools.compare import graphs, symbols, tensors, values
 from graphpickle.tools.compare.torch_private import parts
 from graphpickle.tools.compare.torch_private.tensor_parts import plain_number, without_modes
 from graphpickle.tools.compare.walk import Finding, Pair, Place, Steps, Walk, by_key, show, unequal
@@ -43,7 +43,17 @@ _SAME_AS: dict[type, type] = {immutable_list: list, immutable_dict: dict}
 
 
 def node_kinds(gm: fx.GraphModule | fx.Graph | ExportedProgram) -> list[tuple[str, str]]:
-    """The op and the stable target name of each node, in order. Subgraphs are not entered."""
+    """List what a graph's nodes do, by names that hold in any process. Subgraphs are not entered.
+
+    Args:
+        gm: A GraphModule, Graph or ExportedProgram.
+
+    Returns:
+        The op and the dotted name of the target of each node, in order.
+
+    Raises:
+        UsageError: `gm` is none of those.
+    """
     graph = gm if isinstance(gm, fx.Graph) else getattr(gm, "graph", None)
     if not isinstance(graph, fx.Graph):
         raise UsageError(
@@ -54,10 +64,16 @@ def node_kinds(gm: fx.GraphModule | fx.Graph | ExportedProgram) -> list[tuple[st
 
 
 def differences(a: object, b: object, *, meta: bool = True) -> list[str]:
-    """One line for each difference, starting with its path; empty when the two are the same.
+    """List how two objects differ, in structure, types, sharing and the bits of their values.
 
-    `a` and `b` are graphs, programs, modules, tensors or containers of those. With `meta=False`, `node.meta` and
-    `gm.meta` are passed over. A difference that recurs in many nodes or items is shown ten times and then counted.
+    Args:
+        a: A graph, program, module or tensor, or containers of those and plain values.
+        b: Another.
+        meta: False passes over `node.meta` and `gm.meta`.
+
+    Returns:
+        One line for each difference, starting with its path; empty when the two are the same. A difference that
+        recurs in many nodes or items is shown ten times and then counted.
     """
     return keeping_switches(lambda: _differences(a, b, meta))
 
@@ -161,6 +177,13 @@ def _by_parts(parts_of: Callable[[T], dict[str, object]]) -> Comparison:
     return lambda walk, pair: by_key(pair.place.value_at(""), parts_of(pair.a), parts_of(pair.b))
 
 
+def _compare_programs(walk: Walk, pair: Pair) -> Steps:
+    def step(place: Place, name: str) -> Place:
+        return place.examples_at(name) if name == ".example_inputs" else place.at(name)
+
+    return by_key(pair.place.value_at(""), parts.program_parts(pair.a), parts.program_parts(pair.b), step)
+
+
 def _compiled_parts(compiled: CompiledProgram) -> dict[str, object]:
     kernel_sets = [(built_for, read()) for built_for, read in compiled.kernel_sets()]
     return {".program": compiled.program, ".kernel_sets()": kernel_sets}
@@ -179,7 +202,7 @@ _COMPARISONS: tuple[tuple[type | tuple[type, ...], Comparison], ...] = (
     (_SYMBOLIC, symbols.compare_symbolic_numbers),
     (nn.Module, graphs.compare_modules),
     (fx.Graph, graphs.compare_graphs),
-    (ExportedProgram, _by_parts(parts.program_parts)),
+    (ExportedProgram, _compare_programs),
     (CompiledProgram, _by_parts(_compiled_parts)),
     (parts.TreeSpec, _by_parts(parts.tree_spec_parts)),
     (NodeSource, graphs.compare_node_sources),
@@ -187,7 +210,7 @@ _COMPARISONS: tuple[tuple[type | tuple[type, ...], Comparison], ...] = (
     (torch.ScriptObject, _by_parts(parts.script_object_parts)),
     (parts.FakeScriptObject, _by_parts(parts.fake_object_parts)),
     (DeviceMesh, _by_parts(parts.mesh_parts)),
-    (np.ndarray, arrays.compare_arrays),
+    (np.ndarray, tensors.compare_arrays),
 )
 
 

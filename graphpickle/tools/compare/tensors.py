@@ -1,7 +1,9 @@
-"""Comparing tensors: their description, the sharing of their storages and the bits of their elements."""
+"""Comparing tensors and NumPy arrays: their description, the memory that they share, and their bits."""
 
+import numpy as np
 import torch
 
+from graphpickle._torch.tensors import is_fake
 from graphpickle.tools.compare.torch_private.tensor_parts import (
     readable_storage,
     storage_of,
@@ -15,7 +17,10 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def compare_tensors(walk: Walk, pair: Pair) -> Steps:
     place, a, b = pair
-    yield from by_key(place.value_at(""), tensor_parts(a), tensor_parts(b))
+    first, second = tensor_parts(a), tensor_parts(b)
+    if place.is_trimmed and not is_fake(a):
+        first[".storage_offset()"] = second[".storage_offset()"] = None
+    yield from by_key(place.value_at(""), first, second)
     yield from by_key(place, tensor_attributes(a), tensor_attributes(b), Place.member)
     storages = storage_of(a), storage_of(b)
     if None not in storages:
@@ -79,3 +84,33 @@ def _element(tensor: torch.Tensor, words: torch.Tensor, index: tuple[int, ...]) 
     except RuntimeError:  # Packed and sub-byte dtypes have no Python number.
         return bits
     return repr(value) if value == value else f"{value} ({bits})"
+
+
+def compare_arrays(walk: Walk, pair: Pair) -> Steps:
+    place, a, b = pair
+    first, second = _array_parts(a), _array_parts(b)
+    is_copied = place.in_metadata and any(_owner(array).nbytes > array.nbytes for array in (a, b))
+    for name in (".strides", ".flags.writeable") if is_copied else ():
+        first[name] = second[name] = None
+    yield from by_key(place.value_at(""), first, second)
+    if a.size and b.size and not is_copied:
+        yield from walk.sharing(Pair(place, _owner(a), _owner(b)), "shares its memory with")
+
+
+def _array_parts(array: np.ndarray) -> dict[str, object]:
+    # The stride of an axis with one element, or of an empty array, is never used.
+    strides = [stride for stride, length in zip(array.strides, array.shape, strict=True) if length > 1 and array.size]
+    return {
+        ".dtype": array.dtype,
+        ".shape": array.shape,
+        ".strides": strides,
+        ".flags.writeable": array.flags.writeable,
+        ".tobytes()": array.tolist() if array.dtype.hasobject else array.tobytes(),
+        ".__dict__": getattr(array, "__dict__", None),
+    }
+
+
+def _owner(array: np.ndarray) -> np.ndarray:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

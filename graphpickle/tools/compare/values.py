@@ -42,11 +42,12 @@ def compare_texts(walk: Walk, pair: Pair) -> Steps:
 
 
 def compare_sequences(walk: Walk, pair: Pair) -> Steps:
-    place, a, b = pair
+    place, *both = pair
+    a, b = (tuple(tuple.__iter__(side)) if isinstance(side, tuple) else side for side in both)  # past any override
     if len(a) != len(b):
         yield Finding(place, f"{len(a)} items != {len(b)} items: {show(a)} != {show(b)}")
         return
-    fields = getattr(a, "_fields", None)
+    fields = getattr(pair.a, "_fields", None)
     for index, (first, second) in enumerate(zip(a, b, strict=True)):
         yield Pair(place.member(fields[index]) if fields else item(place, index), first, second)
     yield from _subclass_attributes(pair)

@@ -22,15 +22,24 @@ class Place(NamedTuple):
     step: str
     in_metadata: bool = False
     by_value: bool = False  # Whether two references to one plain object count the same as two equal objects.
+    in_examples: bool = False  # In a program's example inputs.
 
     def at(self, step: str) -> "Place":
-        return Place(self, step, self.in_metadata, self.by_value)
+        return Place(self, step, self.in_metadata, self.by_value, self.in_examples)
 
     def value_at(self, step: str) -> "Place":
-        return Place(self, step, self.in_metadata, True)
+        return Place(self, step, self.in_metadata, True, self.in_examples)
 
     def metadata_at(self, step: str) -> "Place":
         return Place(self, step, True, True)
+
+    def examples_at(self, step: str) -> "Place":
+        return Place(self, step, self.in_metadata, True, True)
+
+    @property
+    def is_trimmed(self) -> bool:
+        """Whether a save keeps only the elements of a slice here, and not where they lay."""
+        return self.in_metadata or self.in_examples
 
     def member(self, name: object) -> "Place":
         """An attribute, which in a module may have any name."""

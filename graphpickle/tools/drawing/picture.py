@@ -5,11 +5,12 @@ import subprocess
 from collections.abc import Iterable
 from typing import Any
 
+from graphpickle._format.redaction import printable
 from graphpickle.errors import ConversionError
 from graphpickle.tools.drawing.folding import Box, Folding, Group
 from graphpickle.tools.drawing.scopes import Scope, drawn_nodes, nest
 from graphpickle.tools.summary.graphs import SavedGraph
-from graphpickle.tools.summary.text import counted, printable
+from graphpickle.tools.summary.text import counted
 from graphpickle.tools.summary.types import Type, shortened
 
 _MOST_BOXES = 2000  # Graphviz takes minutes to lay out more

@@ -35,6 +35,9 @@ class _Graphs(GraphWriter):
         reads.update(self.lifted_inputs.get(graph, {}))
         return [*sorted(reads, key=reads.__getitem__), *(node for node in graph.nodes if node not in reads)]
 
+    def pin(self, operand: int, graph: fx.Graph) -> None:
+        """It depends on the process, and the constants that it is about count anyway."""
+
     def _public_form(self, node: fx.Node) -> Operand:
         return None
 

@@ -18,7 +18,18 @@ _CONSTANT_PREFIXES = ("_tensor_constant", "_param_constant", "lifted_tensor")
 
 
 def fingerprint(obj: object, *, weights: bool = False) -> str:
-    """A SHA-256 in hex. With `weights=False` the values of `state_dict()` and of example inputs are left out."""
+    """Hash what an object does, whatever its nodes are called. A function or class counts by its name, not its code.
+
+    Args:
+        obj: Anything that `dumps` takes.
+        weights: Also hash the values of `state_dict()`, and of tensors beside the graph.
+
+    Returns:
+        A SHA-256 in hex, which is the same in any process but may change between releases.
+
+    Raises:
+        UnsupportedValueError: A value cannot be saved, and so cannot be described.
+    """
     return run_undisturbed(lambda: _digest(obj, weights))
 
 

@@ -10,11 +10,11 @@ from torch import fx, nn
 
 from graphpickle._targets.names import stable_name
 from graphpickle._torch.hooks import hooks_of
+from graphpickle._torch.input_guards import is_input_check
 from graphpickle.tools.compare.torch_private.tensor_parts import plain_number
 from graphpickle.tools.flexflow import arithmetic, layers, layout, rules, sizes
 from graphpickle.tools.flexflow.lines import Line, NoLine, TensorOperand, operand
 from graphpickle.tools.flexflow.shapes import Shape, Size, Unknown, ranked
-from graphpickle.tools.flexflow.torch_private import is_input_check
 
 _FORMS = rules.forms_of(arithmetic.RULES, layers.RULES, layout.RULES)
 _NAME_BYTES = 127

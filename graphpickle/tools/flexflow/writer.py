@@ -16,11 +16,20 @@ _NEVER_BUILT = ("BATCH_NORM", "MEAN")
 
 
 def to_flexflow(gm: fx.GraphModule | ExportedProgram, *, strict: bool = True) -> str:
-    """The graph as FlexFlow's `.ff` text. It holds the operations only: no weights, shapes or dtypes.
+    """Write a graph as FlexFlow's `.ff` text, which holds the operations only: no weights, shapes or dtypes.
 
-    Raises ConversionError, listing the nodes, where FlexFlow would compute something else. With `strict=False`,
-    such a node gets the nearest line and one warning lists them; only a node with no near line is still refused.
-    It also warns of BATCH_NORM and MEAN lines, which FlexFlow reads but cannot build.
+    It warns of BATCH_NORM and MEAN lines, which FlexFlow reads but cannot build.
+
+    Args:
+        gm: A GraphModule, or an ExportedProgram, which stands for its `.module()`.
+        strict: False gives a node that has no exact line the nearest one, and one warning lists such nodes.
+
+    Returns:
+        The text, with one line for each operation.
+
+    Raises:
+        ConversionError: FlexFlow would compute something else. `details` lists the nodes.
+        UsageError: `gm` is neither of those.
     """
     module = gm.module() if isinstance(gm, ExportedProgram) else gm
     if not isinstance(module, fx.GraphModule):

@@ -11,9 +11,10 @@ from graphpickle._torch.codegen import describe_codegen
 from graphpickle._torch.modules import declared_class
 from graphpickle._torch.pytrees import TreeSpec
 from graphpickle.tools.source import trees
+from graphpickle.tools.source.checks import guard_lines, structure_lines
 from graphpickle.tools.source.text import Code, Names, Text, Unwritable, bracketed, indented, tuple_of
 from graphpickle.tools.source.torch_private.higher_order import higher_order_lines
-from graphpickle.tools.source.torch_private.modules import is_input_check
+from graphpickle.tools.source.torch_private.modules import has_input_checks, input_checks, is_input_check
 from graphpickle.tools.source.torch_private.regions import (
     Region,
     Step,
@@ -95,7 +96,9 @@ class Forward:
         nodes = [node for node in self._graph.nodes if node.op != "placeholder" and not self._is_omitted(node)]
         parameters, bindings = self._signature()
         body = self._block(structure(nodes), keep=())
-        return [*bracketed("def forward(", parameters, "):"), *indented([*bindings, *body])]
+        inputs = [self.variables.of[node] for node in self._graph.find_nodes(op="placeholder")]
+        checks = [line for guard in input_checks(self._module) for line in guard_lines(text, guard, inputs)]
+        return [*bracketed("def forward(", parameters, "):"), *indented([*bindings, *checks, *body])]
 
     def _is_omitted(self, node: fx.Node) -> bool:
         if node.op == "call_module" and not node.users:
@@ -112,8 +115,12 @@ class Forward:
         inputs = [self.variables.of[node] for node in placeholders]
         bindings = []
         if self._convention.in_spec is not None:
-            sources = self._tree_inputs(self._convention.in_spec)
-            bindings = [f"{name} = {source}" for name, source in zip(inputs, sources, strict=True)]
+            trees_given = self._tree_parameters(self._convention.in_spec)
+            sources = [leaf for value, spec in trees_given for leaf in trees.leaves(self._text, value, spec)]
+            for value, spec in trees_given if has_input_checks(self._module) else ():
+                bindings += structure_lines(self._text, value, spec)
+            sources = sources[1:] if parameters[:1] == ["self"] else sources
+            bindings += [f"{name} = {source}" for name, source in zip(inputs, sources, strict=True)]
         elif self._convention.kind == "boxed":
             bindings = [*bracketed("[", inputs, f"] = {parameters[0]}"), f"{parameters[0]}.clear()"]
         else:
@@ -121,19 +128,14 @@ class Forward:
             parameters = [name + default for name, default in zip(parameters, defaults, strict=True)]
         return parameters if parameters[:1] == ["self"] else ["self", *parameters], bindings
 
-    def _tree_inputs(self, spec: TreeSpec) -> list[str]:
+    def _tree_parameters(self, spec: TreeSpec) -> list[tuple[str, TreeSpec]]:
         parameters = self.variables.parameters
         specs = spec.children()
         if spec.type is tuple and [child.type for child in specs] == [tuple, dict]:  # (args, kwargs)
             specs = [*specs[0].children(), *specs[1].children()]
         if len(parameters) != len(specs) or any(name.startswith("*") for name in parameters):
             raise Unwritable("its parameters do not match the structure of its inputs")
-        found = [
-            leaf
-            for value, child in zip(parameters, specs, strict=True)
-            for leaf in trees.leaves(self._text, value, child)
-        ]
-        return found[1:] if parameters[:1] == ["self"] else found
+        return list(zip(parameters, specs, strict=True))
 
     def _block(self, steps: list[Step], keep: Iterable[object]) -> list[str]:
         """The statements of one function's body, in which each value is released after its last use."""

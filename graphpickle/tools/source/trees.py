@@ -19,20 +19,37 @@ _DICTS = (dict, immutable_dict)
 
 def leaves(text: Text, value: str, spec: TreeSpec) -> Iterator[str]:
     """An expression for each leaf of the structure that the expression `value` holds."""
-    kind, context, children = spec_parts(spec)
-    if kind is None:
+    if spec.is_leaf():
         yield value
-        return
-    if is_constant_node(context):
-        return
+    for part, child in branches(text, value, spec):
+        yield from leaves(text, part, child)
+
+
+def branches(text: Text, value: str, spec: TreeSpec) -> list[tuple[str, TreeSpec]]:
+    """An expression for each child of the structure, with the child's own structure."""
+    kind, context, children = spec_parts(spec)
+    if kind is None or is_constant_node(context):
+        return []
     if (keys := _keys(kind, context, len(children))) is not None:
         parts = [f"{value}[{text.value(key)}]" for key in keys]
     elif _is_sequence(kind):
         parts = [f"{value}[{index}]" for index in range(len(children))]
     else:
         parts = [text.attribute(value, field) for field in _fields(kind, context, len(children))[0]]
-    for part, child in zip(parts, children, strict=True):
-        yield from leaves(text, part, child)
+    return list(zip(parts, children, strict=True))
+
+
+def conditions(text: Text, value: str, spec: TreeSpec) -> list[str]:
+    """What must hold of a container, or else `branches` would pass over some of its content."""
+    kind, context, children = spec_parts(spec)
+    if kind is None:
+        return []
+    if is_constant_node(context):
+        return [f"{value} == {text.value(context.value)}"]
+    if _is_sequence(kind) or _keys(kind, context, len(children)) is not None:
+        is_no_tensor = f"not {text.module('torch')}.is_tensor({value}) and " if _is_sequence(kind) else ""
+        return [f"{is_no_tensor}{text.builtin('len')}({value}) == {len(children)}"]
+    return [f"{text.attribute(value, field)} is None" for field in _fields(kind, context, len(children))[1]]
 
 
 def assembled(text: Text, values: Iterator[object], spec: TreeSpec) -> object:

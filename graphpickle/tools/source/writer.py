@@ -13,15 +13,23 @@ from graphpickle.tools.normalize import graph_module_of
 from graphpickle.tools.source.forward import Forward
 from graphpickle.tools.source.state import Initializer, Usage
 from graphpickle.tools.source.text import CLASS_NAME, LINE_LENGTH, Text, Unwritable, indented
+from graphpickle.tools.source.torch_private.modules import has_input_checks
 
 _MOST_PROBLEMS_SHOWN = 20
 
 
 def to_source(gm: fx.GraphModule | ExportedProgram) -> str:
-    """A Python file whose class `GraphModule` computes what `gm` does, once it has loaded `gm.state_dict()`.
+    """Write a graph as Python source that uses public names wherever torch has them, and needs no graphpickle.
 
-    The file uses public names wherever torch has them, and does not import graphpickle. Raises ConversionError, naming
-    the nodes and attributes, for what cannot be written faithfully.
+    Args:
+        gm: A GraphModule, or an ExportedProgram, which stands for its `.module()` and keeps its input checks.
+
+    Returns:
+        The text of a file whose class `GraphModule` computes what `gm` does, once it has loaded `gm.state_dict()`.
+
+    Raises:
+        ConversionError: Something cannot be written faithfully. `details` names the nodes and attributes.
+        UsageError: `gm` is neither of those.
     """
     root = graph_module_of(gm, "to_source")
     with neutral_modes():
@@ -50,7 +58,8 @@ class _File:
                 continue
             definitions.append("\n".join([f"class {classes[key]}(torch.nn.Module):", *indented(methods)]))
         self._stop_on_problems()
-        header = [_docstring(text, initializer.tensors.unknown), "\n".join(sorted(text.imports, key=_import_order))]
+        docstring = _docstring(text, initializer.tensors.unknown, has_input_checks(self._root))
+        header = [docstring, "\n".join(sorted(text.imports, key=_import_order))]
         helpers = [code.strip() for _, code in text.helpers.values()]
         return "\n\n\n".join(["\n\n".join(header), *helpers, *definitions, *initializer.tensors.data]) + "\n"
 
@@ -92,10 +101,12 @@ def _import_order(statement: str) -> tuple[bool, bool, str]:
     return statement.startswith("from"), statement.startswith("import torch"), statement
 
 
-def _docstring(text: Text, unknown: list[str]) -> str:
+def _docstring(text: Text, unknown: list[str], checks_inputs: bool) -> str:
     arguments = "constants" if unknown else ""
     paragraphs = [
-        "A captured PyTorch graph. It does not check that its inputs are like those that it was captured with.",
+        "A captured PyTorch graph. It "
+        + ("checks" if checks_inputs else "does not check")
+        + " that its inputs are like those that it was captured with.",
         f"    model = {CLASS_NAME}({arguments})\n    model.load_state_dict(state_dict)",
     ]
     notes = {

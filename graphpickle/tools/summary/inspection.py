@@ -10,10 +10,9 @@ from typing import Any, BinaryIO
 from graphpickle._collector import without_collector
 from graphpickle._format import schema
 from graphpickle._format.container import Container
-from graphpickle._format.dtypes import ITEM_SIZES
 from graphpickle._format.payload import Payload, read_payload
 from graphpickle._format.sources import any_source
-from graphpickle._format.tables import DATA, EXTERNAL, Tables
+from graphpickle._format.tables import DATA, EXTERNAL, ITEM_SIZES, Tables
 from graphpickle._targets.table import called_names, example_rows, registered_names, unlisted_in, unlisted_names
 from graphpickle.options import Limits, as_limits
 from graphpickle.tools.summary.graphs import Contents, SavedGraph
@@ -30,7 +29,16 @@ _TORCH_NAMESPACES = frozenset(
 
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """An input or output. `type` is None where the graph recorded nothing; the last three are known only of tensors."""
+    """An input or output of a graph.
+
+    Attributes:
+        name: That of its node, if it has one.
+        role: "input", "parameter", "buffer", "constant" or "output".
+        type: Its type as text, or None where the graph recorded nothing.
+        dtype: That of a tensor, and otherwise None.
+        shape: Likewise. A symbolic size is a string.
+        device: Likewise.
+    """
 
     name: str | None
     role: str
@@ -42,6 +50,15 @@ class Value:
 
 @dataclasses.dataclass(frozen=True)
 class GraphSummary:
+    """One graph or subgraph of a payload.
+
+    Attributes:
+        path: Where it lies in the saved object, such as "root.true_graph_0".
+        nodes: How many nodes it has.
+        inputs: Its placeholders, in order.
+        outputs: What it returns, in order.
+    """
+
     path: str
     nodes: int
     inputs: tuple[Value, ...]
@@ -50,7 +67,15 @@ class GraphSummary:
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """The tensors of one dtype and device. `data` is "stored", "external", "fake" or "meta"."""
+    """The tensors of one dtype and device, outside metadata.
+
+    Attributes:
+        dtype: Their dtype, by name.
+        device: Their device, by name.
+        data: Where their data is: "stored", "external", "fake" or "meta".
+        tensors: How many there are.
+        bytes: The size of their storages. Shared memory counts once.
+    """
 
     dtype: str
     device: str
@@ -61,6 +86,14 @@ class Weights:
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
+    """One section of a payload: the structure, the metadata or the tensor data.
+
+    Attributes:
+        name: Which it is.
+        stored_bytes: Its size in the payload.
+        bytes: Its size once it is decompressed.
+    """
+
     name: str
     stored_bytes: int
     bytes: int
@@ -68,7 +101,25 @@ class Frame:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """What `inspect` found. docs/cli.md describes the fields."""
+    """What `inspect` found. `str()` gives it as text.
+
+    Attributes:
+        format_version: That of the payload.
+        graphpickle_version: The version that wrote it.
+        torch_version: Likewise.
+        bytes: The payload's size.
+        root: A description of the saved object.
+        graphs: Each graph and subgraph.
+        symbols: The least and the greatest value of each symbolic size, as text.
+        operators: How often each target is called, over all graphs. A child module counts under its class.
+        weights: The tensors, by dtype and device.
+        frames: The payload's sections.
+        untrusted_names: What `trusted=` must allow in a process that has registered nothing.
+        custom_operators: Operators from outside torch, which must be registered before a load.
+        private_names: The private names of torch that the graphs call.
+        unstable_names: Those of them that have no public form.
+        compiled_code: For each piece of compiled code, its kind and what it was built for.
+    """
 
     format_version: int
     graphpickle_version: str
@@ -99,7 +150,19 @@ def inspect(
     *,
     limits: Limits | Mapping[str, int] | None = None,
 ) -> Summary:
-    """A summary of a payload. It needs no trust, because nothing that the payload names is imported or built."""
+    """Summarize a payload. It needs neither trust nor torch, since nothing that the payload names is imported or built.
+
+    Args:
+        data_or_path: A payload, or a path, URL or binary file that holds one. Its weights are not read.
+        limits: As for `loads`.
+
+    Returns:
+        What the payload holds.
+
+    Raises:
+        PayloadError: The bytes are damaged, invalid, of another kind or a newer version, or past a limit.
+        FileError: The file cannot be read.
+    """
     with any_source(data_or_path) as source:
         return without_collector(lambda: _summarize(read_payload(source, as_limits(limits), meta=True)))
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rich.filesize import decimal as size_text
 
+from graphpickle._format.redaction import printable
 from graphpickle.tools.summary.graphs import INPUT
 
 if TYPE_CHECKING:
@@ -23,13 +24,6 @@ class Section(NamedTuple):
     headings: tuple[str, ...]
     rows: Sequence[tuple[str, ...]]
     note: str = ""
-
-
-def printable(text: str) -> str:
-    """Control characters, line breaks and marks that reorder text become escapes, which a terminal merely shows."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

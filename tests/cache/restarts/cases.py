@@ -5,7 +5,8 @@ A line `--- NAME` starts another file. A program defines `f`, `Model` or `build`
 
 - `example()`, which returns the arguments;
 - `state(model)`, which returns what the calls may have changed;
-- `drive(run, model)`, which makes the calls itself and returns what is to be compared.
+- `drive(run, model)`, which makes the calls itself and returns what is to be compared;
+- `drive_compiler(compile)`, in place of all else, which also compiles for itself.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ PRELUDE = """\
 import abc, collections, contextlib, dataclasses, enum, functools, importlib, os, pathlib, sys, types, typing
 import numpy, torch
 from torch import nn
+from tests.cache.restarts import native
 from tests.cache.restarts.running import setting
 """
 
@@ -35,10 +37,11 @@ class Case:
     - "grad": gradients are compared too;
     - "live": the changed run must hit;
     - "refused": the cache may decline, with one warning;
+    - "seeded": it depends on the hash seed, so only a run with the same one must hit;
+    - "activated": `drive_compiler` gets torch.compile under `activate()`, and not `cache.compile`;
     - "verify": only verification can notice the change;
     - "checked": the changed run verifies its hits, and must find nothing;
-    - "alone": it changes the whole process, or may read every module in it;
-    - "quick": it runs without `--sweep`.
+    - "alone": it changes the whole process, or may read every module in it.
     """
 
     @property

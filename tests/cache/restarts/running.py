@@ -6,6 +6,7 @@ execution is the judge. Where the cache disagrees with it, torch's own compiler 
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import importlib
 import logging
@@ -79,7 +80,8 @@ class Verdict:
         found = [f"{name}: {runs[name]}, but expected {self.expected[SETTINGS[name]].answer}" for name in self.wrong]
         if not self.changes:
             found.append("the setting changes nothing")
-        must_hit = ["unchanged", *["changed"] * ("live" in marks), *runs.keys() & {"verified", "changed again"}]
+        must_hit = ["unchanged"] * ("seeded" not in marks) + ["changed"] * ("live" in marks)
+        must_hit += runs.keys() & {"verified", "changed again"}
         for name in must_hit:
             if not runs[name].is_hit and not ("refused" in marks and len(runs[name].warnings) == 1):
                 found.append(f"{name}: no hit: {runs[name].warnings or runs[name].reasons}")
@@ -91,9 +93,14 @@ class Verdict:
 def judge(batches, folder):
     """A verdict for each case. The cold runs have another hash seed and other addresses than the later ones."""
     (folder / "batches").write_bytes(pickle.dumps(batches))
+    settings = {
+        "OMP_NUM_THREADS": "1",
+        "GRAPHPICKLE_CACHE_CHECK_GUARDS": "1",
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+    }
     for seed, step in enumerate(("run_cold", "run_warm"), 1):
         code = f"import sys; from tests.cache.restarts import running; running.{step}(sys.argv[1])"
-        run_python(code, folder, env={"PYTHONHASHSEED": str(seed), "OMP_NUM_THREADS": "1"}, timeout=4 * 3600)
+        run_python(code, folder, env={**settings, "PYTHONHASHSEED": str(seed)}, timeout=4 * 3600)
     return pickle.loads((folder / "verdicts").read_bytes())
 
 
@@ -110,7 +117,8 @@ def run_warm(folder):
         runs["unchanged"] = _in_a_fork(batch, folder, 2, "cache")
         runs["changed"] = _in_a_fork(batch, folder, 3, "verify")
         runs["verified"] = _in_a_fork(verified, folder, 3, "verify")
-        runs["changed again"] = _in_a_fork(verified, folder, 3, "cache")
+        again = verified | {number: case for number, case in batch.items() if "seeded" in case.marks}
+        runs["changed again"] = _in_a_fork(again, folder, 3, "cache")
         eager = {value: _in_a_fork(batch, folder, value, "eager") for value in (2, 3)}
         found = {
             number: Verdict(
@@ -163,6 +171,7 @@ def _run(case, number, folder, value, runner):
     _setting, run = value, Run()
     folder.mkdir(exist_ok=True)
     for name, text in case.files(number, value).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
     os.chdir(folder)
     sys.dont_write_bytecode = True
@@ -177,6 +186,7 @@ def _run(case, number, folder, value, runner):
             run.error = f"{type(error).__name__}: {traceback.format_exc()[-1500:]}"
     stats = cache.stats()
     run.hits, run.misses, run.reasons = stats.hits, stats.misses, cache.explain_miss()
+    torch.compiler.reset()  # Variants of torch's own functions would pile up from case to case.
     return run
 
 
@@ -198,7 +208,20 @@ def _behind_a_break(model):
     return call
 
 
+def _drive_compiler(case, program, compiler):
+    if compiler is None:
+        return program.drive_compiler(lambda model: model)
+    is_activated = "activated" in case.marks and compiler is not torch
+    with compiler.activate() if is_activated else contextlib.nullcontext():
+        return program.drive_compiler(
+            functools.partial((torch if is_activated else compiler).compile, backend=case.backend)
+        )
+
+
 def _answer(case, program, compiler):
+    if "drive_compiler" in vars(program):
+        return _snapshot(_drive_compiler(case, program, compiler))
+
     def example():
         return (torch.arange(1.0, 5.0).requires_grad_("grad" in case.marks),)
 

@@ -49,3 +49,8 @@ def machine_of(tmp_path):
 @pytest.fixture
 def machine(server, machine_of):
     return lambda **arguments: machine_of(server, **arguments)
+
+
+def pytest_itemcollected(item):
+    if {"server", "redis_server", "s3_server"}.intersection(item.fixturenames):
+        item.add_marker(pytest.mark.slow)

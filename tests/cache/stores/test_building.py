@@ -17,6 +17,8 @@ from graphpickle.cache.stores.store import Store
 from tests.cache.servers import wait_until
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 NAME = "a" * 64
 
 PRELUDE = """

@@ -13,6 +13,7 @@ from torch._subclasses import FakeTensor
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.errors import CacheError, LimitError, UntrustedError, UsageError
 from graphpickle.options import Options
+from graphpickle.pickler import dump
 from tests.support.processes import run_python
 
 
@@ -185,6 +186,16 @@ def test_locations(tmp_path, monkeypatch):
     assert GraphCache().location == str(tmp_path / "user cache" / "graphpickle")
     monkeypatch.setenv("GRAPHPICKLE_CACHE", "~/other")
     assert GraphCache().location == str(tmp_path / "other")
+
+
+@pytest.mark.parametrize("path", ["{}/run#1", "{}/what?", "localhost{}/run", "relative/run", "~/run", "{}/a%23b"])
+def test_a_file_url_is_the_same_folder_as_for_dump(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    url = "file://" + path.format(tmp_path)
+    location = GraphCache(url).location
+    dump(1, f"{url}/file.gpk")
+    assert os.listdir(location) == ["file.gpk"]
 
 
 @pytest.mark.parametrize("layers", ["simplecache::", "FileCache::simplecache::"])

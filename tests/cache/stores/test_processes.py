@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.support.processes import run_python
+
+pytestmark = pytest.mark.slow
 
 PRELUDE = """
 import itertools, json, logging, multiprocessing, os, random, signal, sys, time

@@ -15,6 +15,8 @@ from graphpickle.errors import CacheError
 from tests.cache.servers import Redis, SlowLink, redis_cluster, wait_until
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 
 def noise(size):
     return random.Random(0).randbytes(size)
@@ -109,6 +111,14 @@ def test_a_restart_of_redis_goes_unnoticed(redis_server, machine_of, warnings_lo
     assert len(redis_server.contents()) == 1 and warnings_logged() == []
 
 
+def test_a_server_without_hello(tmp_path, machine_of, warnings_logged):
+    """Redis before 6 lacks the command, and so do some proxies."""
+    with Redis(tmp_path, "--rename-command", "HELLO", "") as server:
+        machine_of(server).put("key", 1)
+        assert machine_of(server).get("key") == 1
+    assert warnings_logged() == []
+
+
 def test_redis_cluster(tmp_path, machine_of, warnings_logged):
     with redis_cluster(tmp_path) as nodes:
         writer, keys = machine_of(nodes[0]), [f"key {number}" for number in range(20)]
@@ -131,6 +141,25 @@ def test_s3_refuses_writes_and_reads_go_on(s3_server, machine_of, warnings_logge
     assert len(warnings_logged()) == 1
     with pytest.raises(CacheError, match="rights"):
         cache.clear()
+
+
+def test_s3_gives_an_entry_of_ordinary_size_in_one_request(s3_server, monkeypatch):
+    from graphpickle.cache.stores.servers import objects
+
+    reader, name, requests = objects.ObjectServer(s3_server.url, 60, s3_server.options), "1" * 64, []
+    call = type(s3_server.client)._call_s3
+
+    def counted(self, method, *arguments, **keywords):
+        requests.append(method)
+        return call(self, method, *arguments, **keywords)
+
+    monkeypatch.setattr(type(s3_server.client), "_call_s3", counted)
+    monkeypatch.setattr(objects, "_ONE_REQUEST_BYTES", 100)
+    for size in (0, 100, 101, 99):
+        reader.write(name, noise(size), None)
+        requests.clear()
+        assert reader.read(name) == noise(size)
+    assert requests == ["get_object"]
 
 
 def test_an_s3_role_that_cannot_list(s3_server, machine_of, warnings_logged):

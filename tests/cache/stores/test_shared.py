@@ -27,8 +27,9 @@ def test_machines_share_entries_and_keep_a_local_copy(machine, server, warnings_
     second = machine()
     graph, x = second.get("graph")
     assert torch.equal(graph(x), X * 2)
+    assert [entry.key for entry in second.entries(local_only=True)] == ["graph"]
     server.empty()
-    assert second.get("graph") is not None
+    assert second.get("graph") is None
     assert machine().get("graph") is None
     assert warnings_logged() == []
 

@@ -13,6 +13,7 @@ from tests.support.devices import has_device
 from tests.support.processes import run_python
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(has_device("npu"), reason="torch_npu holds the one slot for a plug-in"),
     pytest.mark.filterwarnings("error::graphpickle.GraphPickleWarning"),
 ]

@@ -12,6 +12,8 @@ from tests.inputs.hard_graphs import via_dynamo
 from tests.interop.running import checked_source
 from tests.support.processes import run_python
 
+pytestmark = pytest.mark.slow
+
 vision = pytest.importorskip("torchvision.models")
 transformers = pytest.importorskip("transformers")
 

@@ -1,4 +1,4 @@
-"""What a server has to do. Deadlines, pauses, signatures, forks and hiding passwords are its caller's business."""
+"""The interface of a server. Its callers handle deadlines, backoff, signatures, forks and hiding passwords."""
 
 import abc
 import enum
@@ -13,7 +13,7 @@ class Head(NamedTuple):
 
 
 class Server(abc.ABC):
-    """Bytes under names of 64 hex digits. Several threads call it at once, and any exception counts as a failure."""
+    """A key-value store whose names are 64 hex digits. Threads call it at once, and any exception is a failure."""
 
     @abc.abstractmethod
     def __init__(self, url: str, timeout: float, options: Mapping[str, Any]) -> None:
@@ -33,11 +33,11 @@ class Server(abc.ABC):
 
     @abc.abstractmethod
     def names(self) -> list[str]:
-        """Of the entries alone, where the server holds other data too."""
+        """The names of all entries. Other data on the same server is left out."""
 
     @abc.abstractmethod
     def head(self, name: str) -> Head | None:
-        """None if there is no such entry. This also shows that the server is alive while another call is busy."""
+        """The entry's start and size, or None if it is absent. This is also the probe for whether a server is alive."""
 
 
 class Claim(enum.Enum):
@@ -52,12 +52,12 @@ class LeasingServer(Server):
 
     @abc.abstractmethod
     def claim(self, name: str, token: bytes, seconds: float, has_waited: bool) -> Claim:
-        """Take the lease if it is free. One who `has_waited` takes it only from a holder who did not finish."""
+        """Take the lease if it is free. A caller that `has_waited` gets FINISHED instead if the holder finished."""
 
     @abc.abstractmethod
     def renew(self, name: str, token: bytes, seconds: float) -> None:
-        """Do nothing if another has the lease by now."""
+        """Extend the lease, unless another builder has it by now."""
 
     @abc.abstractmethod
     def release(self, name: str, token: bytes, finished: bool) -> None:
-        """Do nothing if another has the lease by now."""
+        """Give up the lease, unless another builder has it by now. `finished` is False if the build failed."""

@@ -1,15 +1,19 @@
 """Entries as objects in S3, or in any other file system that fsspec has."""
 
 import contextlib
-import functools
+import errno
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import fsspec
 
+from graphpickle._format.redaction import hide_secrets_in_logs
 from graphpickle.cache.entry import HEAD_BYTES
 from graphpickle.cache.stores.servers.base import Head, Server
+
+_ONE_REQUEST_BYTES = 16 << 20
+"""s3fs asks for an object's size before it reads the whole, but not before it reads a range. Most entries fit."""
 
 Result = TypeVar("Result")
 
@@ -17,13 +21,24 @@ Result = TypeVar("Result")
 class ObjectServer(Server):
     def __init__(self, url: str, timeout: float, options: Mapping[str, Any]) -> None:
         fsspec.get_filesystem_class(url.partition("://")[0])
+        hide_secrets_in_logs("fsspec", "s3fs")
         self._url = url
         self._options = {"use_listings_cache": False, "skip_instance_cache": True, **options}
         self._opened: tuple[fsspec.AbstractFileSystem, str] | None = None
 
     def read(self, name: str) -> bytes | None:
         files, path = self._locate(name)
-        return _unless_missing(files, path, functools.partial(files.cat_file, path))
+
+        def fetch() -> bytes:
+            try:
+                start = files.cat_file(path, start=0, end=_ONE_REQUEST_BYTES)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # An empty object has no valid range.
+                    raise
+                return files.cat_file(path)
+            return files.cat_file(path) if len(start) == _ONE_REQUEST_BYTES else start
+
+        return _unless_missing(files, path, fetch)
 
     def write(self, name: str, data: bytes, expires: float | None) -> None:
         files, path = self._locate(name)
@@ -72,9 +87,9 @@ def _unless_missing(files: fsspec.AbstractFileSystem, path: str, fetch: Callable
 
 
 def _is_missing(files: fsspec.AbstractFileSystem, path: str) -> bool:
-    """S3 tells a role that cannot list "AccessDenied" for a missing key, and has other codes for bad credentials.
+    """Whether a 403 means a missing key. S3 answers "AccessDenied" for one if the role may not list the bucket.
 
-    Only the answer to a GET has a body, and so a code.
+    Bad credentials have other error codes. The code is in the response's body, so this sends a GET and not a HEAD.
     """
     try:
         files.cat_file(path, start=0, end=1)

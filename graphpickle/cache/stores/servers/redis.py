@@ -1,8 +1,8 @@
 """Entries and leases in Redis, on one node or on a cluster.
 
 Only plain commands on single keys are used, with no transaction or script, so that they suit a cluster and any user
-who may read or write. A lease is a key that expires. Beside it stands a mark that only a finished build removes, which
-tells a waiter whether to take over.
+who may read or write. A lease is a key that expires. A second key marks the build as unfinished until it succeeds, so a
+waiter that finds the lease free knows whether to load the result or to take over.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _LEASE = "graphpickle:lease:"
 _UNFINISHED = "graphpickle:unfinished:"
 
 _SOCKET_SECONDS = 3600
-"""A socket's timeout covers all the sending of a value, so it only ends calls that the caller has long given up on."""
+"""This is long, since it covers the sending of a whole value. The real deadline is kept by `run_request`."""
 
 _ALWAYS_ACCEPTED_BYTES = 1 << 20
 """Redis may refuse a larger value by hanging up, so a lost connection is then no reason to send it again."""
@@ -37,6 +37,7 @@ class RedisServer(LeasingServer):
             "socket_timeout": max(timeout, _SOCKET_SECONDS),
             "socket_connect_timeout": timeout,
             "socket_keepalive": True,
+            "protocol": 2,  # redis-py 8 defaults to RESP3, whose HELLO command older servers and proxies lack.
             "retry": Retry(NoBackoff(), 0),
             **options,
         }
@@ -54,7 +55,7 @@ class RedisServer(LeasingServer):
         self._call("delete", _ENTRY + name)
 
     def names(self) -> list[str]:
-        # Asked for a listing, a cluster's node does not redirect: it lists its own share.
+        # A cluster's node answers SCAN with only its own keys, and does not redirect, so ask whether this is a cluster.
         if isinstance(self._client, redis.Redis):
             with contextlib.suppress(redis.ResponseError):
                 self._call("execute_command", "CLUSTER", "SLOTS")
@@ -76,7 +77,7 @@ class RedisServer(LeasingServer):
         return Claim.GRANTED
 
     def renew(self, name: str, token: bytes, seconds: float) -> None:
-        if self._call("get", _LEASE + name) in (token, None):  # A restart forgets it.
+        if self._call("get", _LEASE + name) in (token, None):  # None: Redis has restarted, and lost the key.
             self._call("set", _LEASE + name, token, px=_milliseconds(seconds))
             self._mark_unfinished(name, seconds)
 
@@ -98,7 +99,7 @@ class RedisServer(LeasingServer):
     def _call_once(self, method: str, *arguments: object, **keywords: object) -> Any:
         try:
             return getattr(self._client, method)(*arguments, **keywords)
-        except AskError:  # A redirection, of either kind, is the first sign of a cluster.
+        except AskError:  # ASK, or its subclass MOVED: the server is a node of a cluster.
             self._join_cluster()
             return getattr(self._client, method)(*arguments, **keywords)
 

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from torch.utils._pytree import TreeSpec
 from torch.utils.hooks import RemovableHandle
 
-from graphpickle._torch import codegen, input_guards, mkl, printing, programs, provenance
+from graphpickle._torch import codegen, input_guards, mkl, programs, provenance
 from graphpickle._torch.hooks import HOOK_KINDS
 from graphpickle.tools.compare.torch_private import ignored
 
@@ -84,7 +84,7 @@ def lacks_shape_env(module: fx.GraphModule) -> bool:
 
 def code_generator(graph: fx.Graph) -> object:
     """Less the steps of ours that change only how the code reads."""
-    generator, transformer = copy.copy(graph._codegen), printing.other_transformer(graph)
+    generator, transformer = copy.copy(graph._codegen), codegen.other_transformer(graph)
     generator._body_transformer = None if transformer is codegen.keep_metadata_as_text else transformer
     return generator
 

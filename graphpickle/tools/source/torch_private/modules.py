@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import _pytree as pytree
 
-from graphpickle._torch import hooks
+from graphpickle._torch import hooks, input_guards
 from graphpickle._torch.closures import describe_closure
 from graphpickle._torch.programs import GUARDS_MODULE
+from graphpickle.tools.source.text import Unwritable
 
 _BOOKKEEPING = {
     *vars(nn.Module()),
@@ -73,6 +74,23 @@ def count_saving_hooks(module: nn.Module) -> int:
 
 def is_input_check(module: nn.Module | None) -> bool:
     return f"{type(module).__module__}.{type(module).__qualname__}" == GUARDS_MODULE
+
+
+def has_input_checks(module: nn.Module) -> bool:
+    """Whether this is a result of ExportedProgram.module() whose checks have not been switched off."""
+    is_hooked = any(hooks.is_input_check(hook.function) for hook in hooks.hooks_of(module))
+    return is_hooked and bool(getattr(module, "validate_inputs", True))
+
+
+def input_checks(module: fx.GraphModule) -> list[input_guards.Guard]:
+    """What a call checks of the flattened inputs: with a child module, or else with a hook that reads meta["val"]."""
+    for node in module.graph.find_nodes(op="call_module"):
+        if is_input_check(child := module.get_submodule(node.target)):
+            try:
+                return input_guards.recover_guards(child, module)
+            except (ValueError, SyntaxError) as error:
+                raise Unwritable(str(error)) from error
+    return input_guards.guards_from_metadata(module) if has_input_checks(module) else []
 
 
 def normalization(step: object) -> Normalization | None:

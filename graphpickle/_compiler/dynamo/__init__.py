@@ -1,0 +1,1 @@
+"""Standing between a frame and Dynamo: recording its trace, and replacing that with stored bytecode."""

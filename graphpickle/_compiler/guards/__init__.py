@@ -1,0 +1,1 @@
+"""Dynamo's guards in a form that means the same in any process."""

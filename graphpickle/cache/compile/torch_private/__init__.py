@@ -1,1 +1,0 @@
-"""Private torch APIs that only the caching of compiled code uses."""

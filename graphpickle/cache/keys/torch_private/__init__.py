@@ -1,1 +1,0 @@
-"""Private torch APIs that only the making of keys uses."""
