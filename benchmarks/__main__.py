@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SECTIONS = ("graphs", "fidelity", "weights", "scale", "calls")
+SECTIONS = ("graphs", "fidelity", "weights", "mapped", "scale", "calls")
 
 
 def main() -> None:
@@ -14,8 +14,9 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", type=str.lower, help=f"any of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--runs", type=int, default=1, help="give the median and the range of this many processes")
     parser.add_argument("--chart", type=Path, help="also draw the ratios of `graphs` into this PNG or SVG file")
+    parser.add_argument("--baseline", type=Path, help="time dumps and loads against this other checkout of graphpickle")
     arguments = parser.parse_args()
-    sections = arguments.sections or SECTIONS
+    sections = arguments.sections or (() if arguments.baseline else SECTIONS)
     if unknown := set(sections) - set(SECTIONS):
         parser.error(f"no section is called {unknown.pop()!r}; choose from {', '.join(SECTIONS)}")
     if arguments.runs < 1:
@@ -23,9 +24,12 @@ def main() -> None:
     importlib.import_module("benchmarks.preamble")
     measuring = importlib.import_module("benchmarks.measuring")
     measuring.print_machine()
-    for section in sections:
-        code = f"import benchmarks.preamble, benchmarks.{section}; benchmarks.{section}.run()"
-        command = [sys.executable, "-c", code]
+    parts = {section: [] for section in sections}
+    if arguments.baseline:
+        parts["baseline"] = [str(arguments.baseline.expanduser().resolve())]
+    for section, extra in parts.items():
+        code = f"import sys, benchmarks.preamble, benchmarks.{section}; benchmarks.{section}.run(*sys.argv[1:])"
+        command = [sys.executable, "-c", code, *extra]
         outputs = [subprocess.check_output(command, cwd=measuring.REPOSITORY, text=True) for _ in range(arguments.runs)]
         print(tables := measuring.merged(outputs), flush=True)
         if section == "graphs" and arguments.chart:

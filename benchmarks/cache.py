@@ -197,6 +197,18 @@ def compare_exporters(repeats: int, folder: Path) -> None:
     print_table(f"Export of the {EXPORTED}, in seconds", header, [row])
 
 
+def compare_misses(repeats: int, folder: Path) -> None:
+    """Every compilation starts with an empty Inductor directory."""
+    workload, plain, miss = "Llama, one break", [], []
+    for run in range(repeats):
+        plain.append(measure("torch.compile", workload, folder / "none", folder / f"broken-plain{run}"))
+        miss.append(measure("GraphCache.compile", workload, folder / f"broken{run}", folder / f"broken-miss{run}"))
+    header = ("torch.compile", "GraphCache miss", "Miss / torch.compile")
+    print_table(
+        f"First result of the {workload}, in seconds", header, [(summary(plain), summary(miss), ratios(miss, plain))]
+    )
+
+
 def compare_deep(repeats: int, folder: Path, baseline: Path | None) -> None:
     """Every compilation starts with an empty Inductor directory."""
     ours, (plain, miss, hit, earlier) = "GraphCache.compile", ([], [], [], [])
@@ -220,7 +232,7 @@ def main() -> None:
     has_precompile = importlib.util.find_spec("torch.compiler.precompile") is not None
     available = [method for method in COMPILERS if has_precompile or method != "precompile"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["compile", "export", "deep"])
+    parser.add_argument("--only", choices=["compile", "export", "miss", "deep"])
     parser.add_argument("--baseline", type=Path, help="a checkout of another release, for the deep model's hit")
     parser.add_argument("--methods", nargs="+", choices=available, default=available)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
@@ -239,6 +251,8 @@ def main() -> None:
             compare_compilers(methods, arguments.models, arguments.repeats, Path(folder))
         if arguments.only in (None, "export"):
             compare_exporters(arguments.repeats, Path(folder))
+        if arguments.only in (None, "miss"):
+            compare_misses(arguments.repeats, Path(folder))
         if arguments.only in (None, "deep"):
             compare_deep(arguments.repeats, Path(folder), arguments.baseline and arguments.baseline.resolve())
 

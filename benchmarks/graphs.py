@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -33,22 +34,26 @@ def as_program(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> 
 
 def measure(name: str, gm: torch.fx.GraphModule, inputs: tuple[Any, ...]) -> tuple[dict[str, float], dict[str, bytes]]:
     """The best times, under "<serializer> <step>", and each serializer's payload. One that fails is in neither."""
-    rivals, slow_rivals, payloads = {}, {}, {}
+    rivals, slow_times, payloads = {}, {}, {}
     for serializer, (save, load) in SERIALIZERS.items():
         try:
             subject = as_program(name, gm, inputs) if serializer == EXPORT_SAVE else gm
+            start = time.process_time()
             data = save(subject)
+            saved = time.process_time()
             load(data)
         except Exception:
             continue
         payloads[serializer] = data
-        steps = rivals if serializer in (OURS, GRAPH_PICKLER) else slow_rivals
-        steps[f"{serializer} dumps"] = functools.partial(save, subject)
-        steps[f"{serializer} loads"] = functools.partial(load, data)
-        if name == LLAMA and steps is rivals:
-            steps[f"{serializer} ready"] = lambda s=serializer: ready_to_call(s, SERIALIZERS[s].load(payloads[s]))
+        if serializer not in (OURS, GRAPH_PICKLER):
+            slow_times |= {f"{serializer} dumps": saved - start, f"{serializer} loads": time.process_time() - saved}
+            continue
+        rivals[f"{serializer} dumps"] = functools.partial(save, subject)
+        rivals[f"{serializer} loads"] = functools.partial(load, data)
+        if name == LLAMA:
+            rivals[f"{serializer} ready"] = lambda s=serializer: ready_to_call(s, SERIALIZERS[s].load(payloads[s]))
     rivals[f"{OURS} bare"] = functools.partial(graphpickle.loads, payloads[OURS], meta=False)
-    return best_times(rivals, 30 if name == CONV else 10) | best_times(slow_rivals, 1), payloads
+    return best_times(rivals, 10 if name == CONV else 4, time.process_time) | slow_times, payloads
 
 
 def first_results(payloads: dict[str, bytes], inputs: tuple[Any, ...]) -> dict[str, float]:
@@ -58,7 +63,7 @@ def first_results(payloads: dict[str, bytes], inputs: tuple[Any, ...]) -> dict[s
         torch.save(inputs, Path(folder, "inputs"))
         for serializer in rivals:
             Path(folder, serializer).write_bytes(payloads[serializer])
-        rounds = [[in_fresh_process("benchmarks.first_result", folder, s) for s in rivals] for _ in range(5)]
+        rounds = [[in_fresh_process("benchmarks.first_result", folder, s) for s in rivals] for _ in range(3)]
     return dict(zip(rivals, map(min, zip(*rounds, strict=True)), strict=True))
 
 

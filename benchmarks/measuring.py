@@ -19,15 +19,17 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 _NUMBER = re.compile(r"\d[\d,]*(\.\d+)?")
 
 
-def best_times(rivals: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def best_times(
+    rivals: dict[str, Callable[[], object]], rounds: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Seconds. The rivals take turns, so that a slow spell of the machine hits all of them."""
     best = dict.fromkeys(rivals, float("inf"))
     for _ in range(rounds):
         for name, run in rivals.items():
             gc.collect()
-            start = time.perf_counter()
+            start = clock()
             result = run()
-            best[name] = min(best[name], time.perf_counter() - start)
+            best[name] = min(best[name], clock() - start)
             del result
     return best
 

@@ -23,10 +23,6 @@ def pretrained(model: str) -> Weights:
     return {name: tensor.clone() for name, tensor in stored.items() if not name.endswith(".attn.bias")}
 
 
-def large_linear() -> Weights:
-    return dict(torch.nn.Linear(1024, 1024).state_dict())
-
-
 def compression_rows(kind: str, weights: Weights, threads: int) -> list[tuple[object, ...]]:
     torch.set_num_threads(threads)
     raw = sum(tensor.nbytes for tensor in weights.values())
@@ -62,10 +58,6 @@ def file_rows(weights: Weights, folder: Path) -> list[tuple[object, ...]]:
         with open(theirs, "rb") as file:
             os.fsync(file.fileno())
 
-    layers = {f"{index}.{name}": value for index in range(32) for name, value in large_linear().items()}
-    our_layers, their_layers = folder / "layers.gpk", folder / "layers.safetensors"
-    graphpickle.dump(layers, our_layers, RAW)
-    safetensors.torch.save_file(layers, their_layers)
     contests = {
         "Raw dump to an open file": (ours_unsynced, lambda: safetensors.torch.save_file(weights, theirs)),
         "Raw dump to a path; both synced to the disk": (lambda: graphpickle.dump(weights, ours, RAW), theirs_synced),
@@ -74,10 +66,6 @@ def file_rows(weights: Weights, folder: Path) -> list[tuple[object, ...]]:
             lambda: safetensors.torch.save_file(weights, theirs),
         ),
         "load(mmap=True)": (lambda: graphpickle.load(ours, mmap=True), lambda: safetensors.torch.load_file(theirs)),
-        "load(mmap=True) of 32 large Linear layers": (
-            lambda: graphpickle.load(our_layers, mmap=True),
-            lambda: safetensors.torch.load_file(their_layers),
-        ),
     }
     if torch.cuda.is_available():
         contests["Raw file to CUDA"] = (
