@@ -159,7 +159,7 @@ def _encode_checked(obj: object, options: Options, reducer: Reducer | None) -> t
         frames = make_frames(encoded.tables)
         frames.packed.update(encoded.native_frames)
         frames.features.update(encoded.features)
-        return encoded, frames
+        return encoded.for_data(), frames  # The rest is freed before the collector could scan it.
 
     return run_undisturbed(work)
 

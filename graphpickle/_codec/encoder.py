@@ -70,9 +70,8 @@ class Encoder:
         encode = self._encoders[kind] = self._codecs.encoder_of(kind)
         return encode
 
-    def reference(self, value: object) -> int:
-        """Like value(), for a column, which holds numbers alone."""
-        operand = self.value(value)
+    def as_reference(self, operand: Operand) -> int:
+        """For a column, which holds numbers alone: a string or None gets a row."""
         return operand if type(operand) is int else self.intern(("const", operand))
 
     def values(self, values: Iterable[object]) -> Iterator[Operand]:

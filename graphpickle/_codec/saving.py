@@ -50,6 +50,12 @@ class Encoded(NamedTuple):
         sizes = [kind.nbytes if kind.source == DATA else 0 for kind in self.tables.storage_kinds]
         return sum(map(sizes.__getitem__, self.tables.storages))
 
+    def for_data(self) -> "Encoded":
+        """What is needed, once the frames are packed, to write the tensor data."""
+        old = self.tables
+        tables = Tables(storage_kinds=old.storage_kinds, storages=old.storages, structure_lengths=old.structure_lengths)
+        return self._replace(tables=tables, views=self.views if old.storages_from(DATA) else [])
+
     def storage_saver(self) -> StorageSaver:
         return StorageSaver(self.views, self.tables.storages_from(DATA))
 

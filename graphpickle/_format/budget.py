@@ -6,7 +6,7 @@ gets a fixed allowance, and a larger one gets more for each of its bytes. Each n
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphpickle.errors import LimitError
 from graphpickle.options import Limits
@@ -20,6 +20,9 @@ _FOR_EACH_NODE = 8 * MICROSECOND
 _FRAME_BYTE = 2 * BYTE  # max_compression_ratio counts bytes of frames, which are held packed and unpacked
 _DEFAULT_RATIO = Limits().max_compression_ratio
 
+Count = Callable[[int], int]
+"""Gives a cost, or an upper bound of it. It may stop counting once the cost exceeds its argument."""
+
 
 class Budget:
     def __init__(self, limits: Limits, payload_bytes: int) -> None:
@@ -27,19 +30,22 @@ class Budget:
         self.payload_bytes = payload_bytes
         self._spent = 0
         self._for_nodes = 0
-        self._estimates: list[tuple[int, Callable[[int], int]]] = []
+        self._estimates: list[tuple[int, Sequence[Count]]] = []
 
     def spend(self, cost: int) -> None:
         self._spent += cost
         while self._spent > self._allowed() and self._estimates:
-            estimate, count = self._estimates.pop(0)
-            self._spent += count(self._enough()) - estimate
+            estimate, (count, *closer) = self._estimates.pop(0)
+            counted = count(self._enough())
+            self._spent += counted - estimate
+            if closer:
+                self._estimates.append((counted, closer))
         if self._spent > self._allowed():
             self._overdraw()
 
-    def spend_at_most(self, estimate: int, count: Callable[[int], int]) -> None:
-        """For a cost that is slow to count. `count(enough)` is called only if it matters, and may stop at `enough`."""
-        self._estimates.append((estimate, count))
+    def spend_at_most(self, estimate: int, *counts: Count) -> None:
+        """For a cost that is slow to count. Each count is closer than the last, and is made only if it matters."""
+        self._estimates.append((estimate, counts))
         self.spend(estimate)
 
     def allow_nodes(self, count: int) -> None:

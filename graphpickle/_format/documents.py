@@ -11,7 +11,6 @@ _NUMBER = _ITEM + 24 * BYTE
 _TEXT = _ITEM + 48 * BYTE
 _ROW = _ITEM + 900  # most arrays are rows, which are then checked and built
 _CHARACTER = 5 * BYTE  # one wide character widens the whole string
-_SHORT_FRAME = 1 << 17
 _SLICE = 1 << 20
 
 
@@ -60,13 +59,14 @@ def _require_whole(data: bytes) -> None:
 
 
 def pay_for_unpacking(data: bytes, budget: Budget) -> None:
-    """The quick estimate takes every byte for the start of a token, so it is never too low."""
-    estimate = len(data) * _ROW
-    if len(data) > _SHORT_FRAME:
-        codes = np.frombuffer(data, np.uint8)
-        slices = (codes[start : start + _SLICE] for start in range(0, len(codes), _SLICE))
-        estimate = sum(int(np.bincount(part, minlength=256) @ _COSTS) for part in slices)
-    budget.spend_at_most(estimate, lambda enough: _cost_of_tokens(data, enough))
+    """Both estimates take every byte for the start of a token, so they are never too low."""
+    budget.spend_at_most(len(data) * _ROW, lambda _: _cost_of_bytes(data), lambda enough: _cost_of_tokens(data, enough))
+
+
+def _cost_of_bytes(data: bytes) -> int:
+    codes = np.frombuffer(data, np.uint8)
+    slices = (codes[start : start + _SLICE] for start in range(0, len(codes), _SLICE))
+    return sum(int(np.bincount(part, minlength=256) @ _COSTS) for part in slices)
 
 
 def _cost_of_tokens(data: bytes, enough: int) -> int:

@@ -73,7 +73,7 @@ class Prototype(NamedTuple):
     """What the fake tensors of one layout, on storages of one size and device, have in common."""
 
     meta: torch.Tensor
-    blank: torch.Tensor  # from meta_bytes(), for the size of the storage
+    blank: torch.Tensor  # what a new storage is cloned from: meta_bytes(), or `meta` itself if that is cheap to clone
     device: torch.device
 
 
@@ -82,7 +82,7 @@ class PlainMaker:
 
     def __init__(self, mode: Any) -> None:
         self.mode = mode
-        self._holders: dict[int, torch.Tensor] = {}  # by the number of a storage: a tensor on it that has no elements
+        self._holders: dict[int, torch.Tensor] = {}  # by the number of a storage: a tensor on it
 
     def leaves(self, prototypes: Iterable[Prototype], storages: Iterable[int]) -> list[torch.Tensor]:
         """A fake tensor like each prototype. Those with one number in `storages` share a storage."""
@@ -147,14 +147,18 @@ class Stamper(PlainMaker):
         template: dict[str, Any] = {}
         made: list[torch.Tensor] = []
         last_device, move = None, torch._functionalize_unsafe_set  # type: ignore[attr-defined]
-        holders, clone, guard = self._holders, torch._lazy_clone, self._guard_data
+        holders, guard = self._holders, self._guard_data
         with torch._C._AutoDispatchBelowADInplaceOrView():  # or the copies would share a version counter
             for (meta, blank, device), storage in zip(prototypes, storages, strict=True):
-                holder = holders.get(storage)
-                if holder is None:
-                    holder = holders[storage] = clone(blank)
+                if storage in holders:
+                    move(meta, holders[storage])
+                else:
+                    holder = holders[storage] = blank._lazy_clone()
                     guard(holder)
-                move(meta, holder)
+                    if blank is meta:
+                        meta = holder
+                    else:
+                        move(meta, holder)
                 if device is not last_device:
                     template, last_device = self._template(device), device
                 fake = make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=device)
@@ -206,9 +210,8 @@ def stamping_works() -> bool:
     def outcome(maker: PlainMaker) -> object:
         whole = meta_view(meta_storage(24), torch.float32, (2, 3), (3, 1), 0)
         row = meta_view(meta_storage(24), torch.float32, (3,), (1,), 3)
-        base, other, *leaf = maker.leaves(
-            [Prototype(meta, meta_bytes(24), cpu) for meta in (whole, whole, row)], [0, 1, 0]
-        )
+        forms = (whole, meta_bytes(24)), (whole, whole), (row, row)
+        base, other, *leaf = maker.leaves([Prototype(*form, cpu) for form in forms], [0, 1, 0])
         view = maker.view(base, leaf, ((3,), (1,), 3))
         shared = [view.untyped_storage() is tensor.untyped_storage() for tensor in (base, other)]
         before = other._version

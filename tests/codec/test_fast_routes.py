@@ -88,3 +88,19 @@ def test_neighbouring_stacks_that_only_compare_equal_stay_apart():
     assert [repr(node.meta["nn_module_stack"]) for node in gp.loads(gp.dumps(gm)).graph.nodes] == list(
         map(repr, stacks)
     )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_fake_views_keep_their_bases_and_storages_among_real_tensors(is_strict):
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=not is_strict):
+        mode = fake_tensor.FakeTensorMode()
+    with mode:
+        first, second = torch.empty(2, 3), torch.empty(2, 3)
+        fakes_ = [first, first.view(2, 3), second, second[0], first[0]]
+    saved = [item for fake in fakes_ for item in (fake, torch.ones(2))]
+    first, alias, second, row_of_second, row_of_first = gp.loads(gp.dumps(saved), mode)[::2]
+    for view, base in ((alias, first), (row_of_first, first), (row_of_second, second)):
+        assert view._base is base and view.untyped_storage() is base.untyped_storage()
+    assert first.untyped_storage() is not second.untyped_storage()
+    assert (row_of_first.shape, second.untyped_storage().nbytes()) == ((3,), 24)

@@ -20,6 +20,7 @@ from graphpickle._codec.decoder import Decoder, refusal_of
 from graphpickle._codec.encoder import Encoder
 from graphpickle._codec.graphs.modules import ModuleWriter
 from graphpickle._codec.graphs.nodes import GraphReader, GraphWriter
+from graphpickle._codec.graphs.stacks import STACK_TAGS, StackWriter
 from graphpickle._codec.graphs.state import MetaEntry, StateWriter
 from graphpickle._codec.registry import Codecs
 from graphpickle._codec.tensors.fake_world import FakeWorld
@@ -40,11 +41,9 @@ from graphpickle.errors import DeviceError, LimitError, ProcessGroupError, Unsup
 codecs = Codecs()
 
 _PROVENANCE_KEYS = STACK_KEYS | {"original_aten", "torch_fn"}
-_STACK_TAGS: dict[type, str] = {dict: "dict", collections.OrderedDict: "ordered_dict", list: "list"}
 # The first release kept this here. torch calls it, so a name cannot stand in for the function.
 _CALLED_KEYS = ("_checkpoint_context_fn",)
 _UNAVAILABLE = object()
-_STRING = frozenset([str])
 
 LeftOut = dict[MetaEntry, str]
 """Why each entry cannot be kept."""
@@ -58,15 +57,9 @@ def _own_graph_attributes() -> frozenset[str]:
 class MetadataWriter:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._last_stack: tuple[object, int] = None, 0
-        self._origins: dict[int, Operand] = {}  # by id(): the classes and functions in frames
-        self._frames: dict[Any, Operand] = {}
         self._descriptions: dict[tuple[Operand, ...], int] = {}
         self._descriptions_seen: dict[tuple[Any, ...], int] = {}
-        # Dynamo and NodeSource tell modules and graphs apart by id(). These numbers take its place.
-        self._module_numbers: dict[str, int] = {}
-        self._graph_numbers: dict[int, int] = {}
-        self._frame_keys: dict[str, Operand] = {}
+        self._graph_numbers: dict[int, int] = {}  # in place of the id() by which NodeSource tells graphs apart
         self._left_out: LeftOut = {}
         self._skipped: set[MetaEntry] = set()
         # Set on nodes and graphs themselves, where not even deepcopy keeps them.
@@ -99,8 +92,10 @@ class MetadataWriter:
 
     def _number_first_graphs(self) -> None:
         """Tools match two programs' nodes by the graph that they first came from, so it gets one number in both."""
-        for _, nodes in self._encoder.part(GraphWriter).graphs:
-            calls = (node for node in nodes if "from_node" in node.meta and node.op == "call_function")
+        writer = self._encoder.part(GraphWriter)
+        for graph, nodes in writer.graphs:
+            candidates = nodes if "from_node" in writer.meta_keys[graph] else []
+            calls = (node for node in candidates if "from_node" in node.meta and node.op == "call_function")
             if (call := next(calls, None)) is not None and self._is_wanted("from_node"):
                 graph_id = provenance.first_graph_id(call.meta["from_node"])
                 if graph_id is not None:
@@ -153,11 +148,11 @@ class MetadataWriter:
         values = list(map(operator.itemgetter(key), metas))
         column: list[Operand] = []
         while len(column) < len(metas):
-            rest = map(values.__getitem__, range(len(column), len(values)))
+            rest = map(values.__getitem__, range(len(column), len(values))) if column else values
             try:
                 if type(key) is not str:
                     raise UnsupportedValueError("its key is not a string.")
-                column.extend(map(self._stack, rest) if key in STACK_KEYS else encoder.values(rest))
+                column.extend(encoder.part(StackWriter).column(rest) if key in STACK_KEYS else encoder.values(rest))
             except MemoryError:
                 raise
             except Exception as error:  # whatever torch or a user's class raises, the graph can still be saved
@@ -166,63 +161,7 @@ class MetadataWriter:
                 column.append(0)
         if set(map(type, column)) <= {int}:
             return cast(list[int], column)
-        # A column holds numbers alone, so a string or None gets a row.
-        numbers = {x: x if type(x) is int else encoder.intern(("const", x)) for x in dict.fromkeys(column)}
-        return list(map(numbers.__getitem__, column))
-
-    def _stack(self, stack: Any) -> Operand:
-        kind = type(stack)
-        if kind not in _STACK_TAGS:
-            return self._encoder.value(stack)
-        is_list = kind is list
-        if is_list and not (stack and type(stack[0]) is tuple):
-            return self._encoder.intern(("list", *self._encoder.items(stack)))
-        try:
-            # Hashing the frames is slow, and neighbouring nodes mostly have one stack.
-            frames = stack if is_list else list(stack.values())
-            if (shape := (kind, frames, is_list or list(stack))) == self._last_stack[0]:
-                return self._last_stack[1]
-            operands = list(map(self._frames.get, frames))
-        except (TypeError, RuntimeError, ValueError):  # it holds something that cannot be hashed or compared
-            return self._encoder.value(stack)
-        is_exact = True
-        if None in operands:
-            for position, frame in enumerate(frames):
-                if operands[position] is None:
-                    operands[position] = self._plain_frame(frame)
-                if operands[position] is None:
-                    operands[position], is_exact = self._encoder.value(frame), False
-        if not is_list:
-            is_exact &= _STRING.issuperset(map(type, stack))
-            keys = [self._frame_keys.get(name) or self._frame_key(name) for name in stack]
-            operands = list(itertools.chain.from_iterable(zip(keys, operands, strict=True)))
-        index = self._encoder.intern((_STACK_TAGS[kind], *operands))
-        if is_exact:
-            self._last_stack = shape, index
-        return index
-
-    def _plain_frame(self, frame: Any) -> int | None:
-        """A name with a name, class or function, for which equality is exact. Elsewhere it would take 1 for True."""
-        if type(frame) is not tuple or len(frame) != 2 or type(frame[0]) is not str:
-            return None
-        name, origin = frame
-        if type(origin) is not str:
-            if not callable(origin):
-                return None
-            if id(origin) not in self._origins:
-                self._origins[id(origin)] = self._encoder.at("[1]", origin)
-            origin = self._origins[id(origin)]
-        operand = self._frames[frame] = self._encoder.intern(("tuple", name, origin))
-        return operand
-
-    def _frame_key(self, name: Any) -> Operand:
-        """Dynamo keys a frame by id(module), with "@1" for a second call. No small number is an address."""
-        if type(name) is not str:
-            return self._encoder.value(name)
-        address, at, call = name.partition("@")
-        is_address = len(address) > 8 and address.isdigit()
-        number = self._module_numbers.setdefault(address, len(self._module_numbers)) if is_address else None
-        return self._frame_keys.setdefault(name, f"{number}{at}{call}" if is_address else name)
+        return list(map(functools.cache(encoder.as_reference), column))
 
     def source(self, source: NodeSource) -> Row:
         pass_name, actions, node, earlier = provenance.source_parts(source)
@@ -279,7 +218,7 @@ def read_metadata(decoder: Decoder, *, only: str | None) -> dict[str, str]:
     def values_of(key: str, column: Any) -> list[Any]:
         values = list(map(objects.__getitem__ if type(column) is list else decoder.value, column))
         if key in STACK_KEYS:
-            values = [value.copy() if type(value) in _STACK_TAGS else value for value in values]
+            values = [value.copy() if type(value) in STACK_TAGS else value for value in values]
         if failures or key in ("desc", *_CALLED_KEYS) or os.environ.get("FX_GRAPH_SHOW_META") == "1":
             for position, operand in enumerate(column):
                 if reason := failures.get(operand) or _why_unusable(key, values[position]):
@@ -310,7 +249,7 @@ def _has_risky_text(tables: Tables) -> bool:
     keys = {key for metadata in tables.node_metadata for key in metadata.columns}
     if not all(map(str.isidentifier, keys)) or "ac_graph_id" in keys:  # these are printed raw, line breaks and all
         return True
-    fields = set(itertools.chain.from_iterable(tables.values))
+    fields = set().union(*tables.values)
     if any(b'""' in field for field in fields if type(field) is bytes):  # repr() escapes all else
         return True
     text = " ".join([field for field in fields if type(field) is str])

@@ -15,18 +15,19 @@ def path_problem(module: nn.Module, graph: fx.Graph, harmless: set[int]) -> tupl
 
     `harmless` collects the id() of each value that has been looked at, so that a shared one is looked at once.
     """
-    seen = set()
-    for node in (*graph.find_nodes(op="get_attr", sort=False), *graph.find_nodes(op="call_module", sort=False)):
-        if (node.op, node.target) in seen:
-            continue
-        seen.add((node.op, node.target))
-        found: Any = module
-        for name in str(node.target).split("."):
-            found = _member(found, name) if isinstance(found, nn.Module) else _MISSING
-        if found is _MISSING:
-            return node.name, f"the module declares no {node.target!r}"
-        if node.op == "get_attr" and not isinstance(found, torch.Tensor) and _opens_internals(found, harmless):
-            return node.name, f"{node.target!r} is a {type(found).__name__}, through which a graph could run any code"
+    for op in ("get_attr", "call_module"):
+        nodes = graph.find_nodes(op=op, sort=False)
+        for path in dict.fromkeys([node.target for node in nodes]):
+            found: Any = module
+            for name in str(path).split("."):
+                found = _member(found, name) if isinstance(found, nn.Module) else _MISSING
+            if found is _MISSING:
+                problem = f"the module declares no {path!r}"
+            elif op == "get_attr" and not isinstance(found, torch.Tensor) and _opens_internals(found, harmless):
+                problem = f"{path!r} is a {type(found).__name__}, through which a graph could run any code"
+            else:
+                continue
+            return next(node.name for node in nodes if node.target == path), problem
     return None
 
 

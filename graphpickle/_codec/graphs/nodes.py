@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +54,7 @@ class GraphWriter:
             raise UnsupportedValueError("a graph in metadata is not saved", remedy="Make it a child module.")
         members = self._in_order(graph)
         positions = dict(zip(members, itertools.count()))
-        keys = self.meta_keys[graph] = set().union(*map(operator.attrgetter("meta"), members))
+        keys = self.meta_keys[graph] = set().union(*[node.meta for node in members])
         row = self._columns(members, positions, "is_wrapped" in keys)
         row.prints_public_names = codegen.shows_public_names(graph)
         row.codegen = self._codegen(graph)
@@ -239,21 +238,16 @@ codecs.encodes(fx.Node)(lambda encoder, node: encoder.part(GraphWriter).node(nod
 class GraphReader:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._recipes: dict[int, Recipe] = {}
-        self._arguments: dict[tuple[int, int], tuple[Any, Any, Any]] = {}
+        self._shared: dict[tuple[Operand, ...], tuple[Any, ...]] = {}  # what follows the target in a recipe
         self.graphs: list[tuple[fx.Graph, list[fx.Node]]] = []
 
     def graph(self, index: int) -> fx.Graph:
         decoder, row = self._decoder, self._decoder.tables.graphs[index]
-        used = set(row.calls)
-        for call in used - self._recipes.keys():
-            self._recipes[call] = self._recipe(decoder.tables.calls[call])
-        graph = fx.Graph()
-        members = nodes.add_nodes(graph, row.names, list(map(self._recipes.__getitem__, row.calls)), row.inputs)
-        if any(decoder.tables.calls[call].wrapped or isinstance(self._recipes[call].target, Absent) for call in used):
-            members = [
-                self._finish(node, decoder.tables.calls[call]) for node, call in zip(members, row.calls, strict=True)
-            ]
+        calls, graph = decoder.tables.calls, fx.Graph()
+        recipes = {call: self._recipe(calls[call]) for call in dict.fromkeys(row.calls)}
+        members = nodes.add_nodes(graph, row, recipes)
+        if any(calls[call].wrapped or type(recipe.target) is Absent for call, recipe in recipes.items()):
+            members = [self._finish(node, calls[call]) for node, call in zip(members, row.calls, strict=True)]
         if row.codegen is not None:
             codegen.set_codegen(graph, *decoder.value(row.codegen))
         if row.prints_public_names:
@@ -263,15 +257,16 @@ class GraphReader:
 
     def _recipe(self, call: Call) -> Recipe:
         value = self._decoder.value
-        target = value(call.target)
-        if call.stars:
-            target = "*" * call.stars + expect(target, str, "a starred parameter")
-        elif call.op == "call_function" and not callable(target):
+        op, target, args, kwargs, annotation, arity, stars, _, _ = call
+        found = value(target)
+        if stars:
+            found = "*" * stars + expect(found, str, "a starred parameter")
+        elif op == "call_function" and not callable(found):
             raise InvalidPayloadError("a node's target cannot be called")
-        key = (call.args, call.kwargs)
-        if key not in self._arguments:
-            self._arguments[key] = _argument_recipe(value(call.args), value(call.kwargs), call.arity)
-        return Recipe(call.op, target, value(call.annotation), call.arity, *self._arguments[key])
+        if (shared := self._shared.get((args, kwargs, annotation))) is None:
+            shared = value(annotation), arity, *_argument_recipe(value(args), value(kwargs), arity)
+            self._shared[args, kwargs, annotation] = shared
+        return Recipe._make((op, found, *shared))
 
     def _finish(self, node: fx.Node, call: Call) -> fx.Node:
         if call.wrapped and codegen.may_be_wrapped(node.target):

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-import operator
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -61,58 +60,74 @@ def with_flags(tensor: torch.Tensor, flags: int) -> torch.Tensor:
     return tensor.requires_grad_() if flags & REQUIRES_GRAD else tensor
 
 
-def build_tensors(decoder: Decoder, views: list[View], memories: list[torch.Tensor | None]) -> list[torch.Tensor]:
+def build_tensors(decoder: Decoder, views: list[View], memories: list[Any]) -> list[torch.Tensor]:
     """`memories` has None for a fake storage. For a real one it has its bytes, or its first tensor."""
-    tables = decoder.tables
-    is_fake = [memories[storage] is None for storage in tables.tensor_storages]
-    built = _build_fakes(decoder, views, is_fake) if any(is_fake) else {}
-    if len(built) == len(is_fake):
-        return list(built.values())
-    claimed = set()
-    for tensor in itertools.compress(itertools.count(), map(operator.not_, is_fake)):
-        storage, view = tables.tensor_storages[tensor], views[tables.tensor_layouts[tensor]]
-        memory: Any = memories[storage]
+    layouts, storages, bases = (
+        decoder.tables.tensor_layouts,
+        decoder.tables.tensor_storages,
+        decoder.tables.tensor_bases,
+    )
+    is_fake = [memories[storage] is None for storage in storages]
+    if all(is_fake):
+        return _build_fakes(decoder, views, layouts, storages, bases)
+    fakes_before = [0, *itertools.accumulate(is_fake)]
+    rows = list(itertools.compress(itertools.count(), is_fake))
+    built_fakes = _build_fakes(
+        decoder,
+        views,
+        [layouts[row] for row in rows],
+        [storages[row] for row in rows],
+        [fakes_before[row] - fakes_before[row - bases[row]] for row in rows],
+    )
+    built, claimed, next_fake = [], set(), iter(built_fakes).__next__
+    for layout, storage in zip(layouts, storages, strict=True):
+        memory, view = memories[storage], views[layout]
+        if memory is None:
+            built.append(next_fake())
+            continue
         if storage in claimed or memory.dtype is torch.uint8:
             memory = real_view(memory, view)
         claimed.add(storage)
-        built[tensor] = with_flags(memory, view.flags) if view.flags else memory
-    return list(map(built.__getitem__, range(len(is_fake))))
-
-
-def _build_fakes(decoder: Decoder, views: list[View], is_fake: list[bool]) -> dict[int, torch.Tensor]:
-    """By their rows. All are stamped as plain leaves first, and then the few that are more than that get the rest."""
-    tables, maker = decoder.tables, fakes.fake_maker(decoder.part(FakeWorld).mode())
-    rows, layouts, storages = (
-        list(itertools.compress(column, is_fake))
-        for column in (range(len(is_fake)), tables.tensor_layouts, tables.tensor_storages)
-    )
-    pairs = list(zip(layouts, map(tables.storages.__getitem__, storages), strict=True))
-    prototypes = _prototypes(decoder, views, dict.fromkeys(pairs))
-    built = dict(zip(rows, maker.leaves(map(prototypes.__getitem__, pairs), storages), strict=True))
-    if any(tables.tensor_bases) or any(views[layout].flags for layout, _ in prototypes):
-        for row, pair, storage in zip(rows, pairs, storages, strict=True):
-            view, back = views[pair[0]], tables.tensor_bases[row]
-            if view.flags or back:
-                base = built[row - back] if back else None
-                leaf, built[row] = [built[row]], prototypes[pair].meta  # so that the list alone holds the leaf
-                built[row] = _finish_fake(maker, leaf, prototypes[pair], storage, view, base)
+        built.append(with_flags(memory, view.flags) if view.flags else memory)
     return built
 
 
-def _prototypes(
-    decoder: Decoder, views: list[View], pairs: Iterable[tuple[int, int]]
-) -> dict[tuple[int, int], fakes.Prototype]:
-    """For each pair of a layout and a kind of storage."""
-    extents, prototypes = decoder.part(SymbolReader).extents, {}
+def _build_fakes(
+    decoder: Decoder, views: list[View], layouts: list[int], storages: list[int], bases: list[int]
+) -> list[torch.Tensor]:
+    """From the fake tensors' columns. All are stamped as plain leaves, and then those that are more get the rest."""
+    if not layouts:
+        return []
+    maker = fakes.fake_maker(decoder.part(FakeWorld).mode())
+    prototype_of = _prototypes(decoder, views)
+    prototypes = list(map(prototype_of, layouts, map(decoder.tables.storages.__getitem__, storages)))
+    built = maker.leaves(prototypes, storages)
+    if any(bases) or any(views[layout].flags for layout in set(layouts)):
+        for row, (layout, back) in enumerate(zip(layouts, bases, strict=True)):
+            if back or views[layout].flags:
+                base, prototype = built[row - back] if back else None, prototypes[row]
+                leaf, built[row] = [built[row]], prototype.meta  # so that the list alone holds the leaf
+                built[row] = _finish_fake(maker, leaf, prototype, storages[row], views[layout], base)
+    return built
+
+
+def _prototypes(decoder: Decoder, views: list[View]) -> Callable[[int, int], fakes.Prototype]:
+    """Gives the prototype for a layout and a kind of storage."""
+    tables, extents = decoder.tables, decoder.part(SymbolReader).extents
     device_of = functools.cache(parse_device)
     blank_of = functools.cache(lambda nbytes: fakes.meta_bytes(*extents((nbytes,))))
-    for layout, kind in pairs:
-        view, (_, device, nbytes, _) = views[layout], decoder.tables.storage_kinds[kind]
+
+    @functools.cache
+    def prototype_of(layout: int, kind: int) -> fakes.Prototype:
+        view, (_, device, nbytes, _) = views[layout], tables.storage_kinds[kind]
         meta = fakes.meta_view(blank_of(nbytes).untyped_storage(), view.dtype, *view.geometry)
         if view.flags & _LAZY_BITS:
             tensors.set_lazy_bits(meta, bool(view.flags & CONJUGATE), bool(view.flags & NEGATIVE))
-        prototypes[layout, kind] = fakes.Prototype(meta, blank_of(nbytes), device_of(device))
-    return prototypes
+        # A clone would do arithmetic with symbolic sizes, and would resolve the lazy bits.
+        is_plain = view.span is not None and 0 < view.span <= nbytes and not view.flags & _LAZY_BITS
+        return fakes.Prototype(meta, meta if is_plain else blank_of(nbytes), device_of(device))
+
+    return prototype_of
 
 
 def _finish_fake(

@@ -1,7 +1,6 @@
 """Strided tensors into the tensor tables: a layout, a storage, and for a fake view its base."""
 
-import dataclasses
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -26,13 +25,11 @@ def view_key(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensors.storage_identity(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-@dataclasses.dataclass(slots=True)
-class _Form:
+class _Form(NamedTuple):
     """The rows for the tensors of one description."""
 
     layout: int
-    sizes: tuple[Size, ...]  # kept alive, since the key holds the id() of the symbolic ones
-    kind: int | None = None  # of a storage whose first tensor is such, once there is one
+    kinds: dict[object, int]  # by size: that of a storage whose first tensor is such
 
 
 def _intern(row: T, numbers: dict[T, int], table: list[T]) -> int:
@@ -69,27 +66,28 @@ class TensorWriter:
             self._encoder.keep_alive.append(tensor)
             _, tensor = self.stand_ins.get(view_key(tensor), (tensor, tensor))
         dtype, memory = tensor.dtype, tensor.untyped_storage()
-        sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset(), memory.nbytes())
-        is_symbolic = fake and (type(sizes[-1]) is not int or tensors.has_symbolic_sizes(tensor))
+        sizes = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+        is_symbolic = fake and tensors.has_symbolic_sizes(tensor)
         # A model has few such descriptions, so all that follows from one is worked out once.
         key = (fake, flags, dtype, device, fake_modes.size_identities(sizes) if is_symbolic else sizes)
-        form = self._forms.get(key)
-        if form is None:
-            form = self._forms[key] = _Form(self._layout(dtype, flags, sizes[:-1]), sizes)
-        tables = self._tables
-        storage = self._storages.setdefault((memory, device), len(self.views))
-        if storage < len(self.views):
-            self.views[storage].append(tensor)
+        layout, kinds = self._forms.get(key) or self._forms.setdefault(
+            key, _Form(self._layout(dtype, flags, sizes), {})
+        )
+        tables, views = self._tables, self.views
+        storage = self._storages.setdefault((memory, device), len(views))
+        if storage < len(views):
+            views[storage].append(tensor)
             kind = tables.storages[storage]
         else:
-            if form.kind is None:
-                form.kind = self._kind(tensor, device, sizes[-1], fake)
-            self.views.append([tensor])
-            tables.storages.append(kind := form.kind)
-        if not fake and (form.layout, kind) not in self._checked_views:
-            self._check_view(form.layout, kind)
+            nbytes = memory.nbytes()
+            size = nbytes if type(nbytes) is int else fake_modes.size_identities((nbytes,))
+            kind = kinds[size] if size in kinds else kinds.setdefault(size, self._kind(tensor, device, nbytes, fake))
+            views.append([tensor])
+            tables.storages.append(kind)
+        if not fake and (layout, kind) not in self._checked_views:
+            self._check_view(layout, kind)
         index = len(tables.tensor_layouts)
-        tables.tensor_layouts.append(form.layout)
+        tables.tensor_layouts.append(layout)
         tables.tensor_storages.append(storage)
         # set_() moves a view to another storage and leaves its _base behind.
         tables.tensor_bases.append(
@@ -102,6 +100,7 @@ class TensorWriter:
             raise UnsupportedValueError(
                 f"{dtype} is newer than this graphpickle", remedy="Upgrade it, or view the tensor as uint8."
             )
+        self._encoder.keep_alive.append(sizes)  # keys hold the id() of the symbolic ones
         extents, rank = self._symbols.extents(sizes), len(sizes) // 2
         layout = Layout(torch_name(dtype), extents[:rank], extents[rank:-1], extents[-1], flags)
         return _intern(layout, self._layouts, self._tables.layouts)
@@ -111,6 +110,7 @@ class TensorWriter:
             self._has_settings = True
             self._tables.settings.extend(fake_modes.settings_of(tensors.fake_mode_of(tensor)))
         source = FAKE if fake or (self._drops_data and not tensor.is_meta) else META if tensor.is_meta else DATA
+        self._encoder.keep_alive.append(nbytes)
         (extent,) = self._symbols.extents((nbytes,))
         return _intern(
             StorageKind(source, str(device), extent, torch_name(tensor.dtype)), self._kinds, self._tables.storage_kinds

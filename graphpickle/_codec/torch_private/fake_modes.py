@@ -22,18 +22,18 @@ VALUE_RANGES = "torch.utils._sympy.value_ranges.ValueRanges"
 
 def size_identities(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
     """Equal only for equal sizes, as long as they are kept alive. sympy shares equal expressions, but hashes slowly."""
-    key, env = [], None
+    key, node = [], None
     try:
         for size in sizes:
             if type(size) is int:
                 key.append(size)
-            else:  # The sizes of one tensor have one ShapeEnv.
+            else:
                 node = size.node
                 key.append(-id(node._expr))
-                env = env or node.shape_env
     except AttributeError:  # the ragged size of a real nested tensor has no expression
         return (object(),)
-    return id(env), *key
+    key.append(0 if node is None else id(node.shape_env))  # the sizes of one tensor have one ShapeEnv
+    return tuple(key)
 
 
 def settings_of(mode: Any) -> list[tuple[str, bool]]:

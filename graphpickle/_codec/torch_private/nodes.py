@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch._C import _NodeBase  # type: ignore[attr-defined]
 
+from graphpickle._format.tables import Graph
+
 # Node.args and Node.kwargs are Python properties over these.
 node_fields = operator.attrgetter("name", "op", "target", "_args", "_kwargs", "type")
 
@@ -32,15 +34,16 @@ class Recipe(NamedTuple):
     fill: Callable[[list[fx.Node]], Any] | None  # otherwise: from the inputs to (args, kwargs)
 
 
-def add_nodes(graph: fx.Graph, names: list[str], recipes: list[Recipe], inputs: list[int]) -> list[fx.Node]:
-    """Fill an empty graph. `inputs` says how many nodes back each input lies."""
-    return (add_nodes_directly if direct_route_works() else add_nodes_plainly)(graph, names, recipes, inputs)
+def add_nodes(graph: fx.Graph, columns: Graph, recipes: dict[int, Recipe]) -> list[fx.Node]:
+    """Fill an empty graph. `recipes` has one for each call that the columns use, in the order of first use."""
+    return (add_nodes_directly if direct_route_works() else add_nodes_plainly)(graph, columns, recipes)
 
 
-def add_nodes_plainly(graph: fx.Graph, names: list[str], recipes: list[Recipe], inputs: list[int]) -> list[fx.Node]:
+def add_nodes_plainly(graph: fx.Graph, columns: Graph, recipes: dict[int, Recipe]) -> list[fx.Node]:
     nodes: list[fx.Node] = []
-    distances = iter(inputs)
-    for name, recipe in zip(names, recipes, strict=True):
+    distances = iter(columns.inputs)
+    for name, call in zip(columns.names, columns.calls, strict=True):
+        recipe = recipes[call]
         used = [nodes[-next(distances)] for _ in range(recipe.arity)]
         args, kwargs = recipe.fill(used) if recipe.fill else ((*used, *(recipe.constants or ())), recipe.kwargs)
         target = name if recipe.target is None else recipe.target
@@ -50,16 +53,20 @@ def add_nodes_plainly(graph: fx.Graph, names: list[str], recipes: list[Recipe], 
     return nodes
 
 
-def add_nodes_directly(graph: fx.Graph, names: list[str], recipes: list[Recipe], inputs: list[int]) -> list[fx.Node]:
+def add_nodes_directly(graph: fx.Graph, columns: Graph, recipes: dict[int, Recipe]) -> list[fx.Node]:
     """What create_node does, less the checks that the validator has made and the search for a free name."""
     nodes: list[Any] = []
     node_type, allocate, initialize = fx.Node, _NodeBase.__new__, _NodeBase.__init__
     set_arguments, link = _NodeBase._update_args_kwargs, graph._root._prepend
     lookup = graph._find_nodes_lookup_table.table
-    groups: dict[int, dict[fx.Node, None]] = {}  # by recipe, because hashing an operator runs Python code
-    distance = iter(inputs).__next__
-    for name, recipe in zip(names, recipes, strict=True):
-        op, target, annotation, arity, constants, kwargs, fill = recipe
+    # Each recipe with its group of the lookup table, because hashing an operator runs Python code.
+    plans = {
+        call: (*recipe, lookup[recipe.op, recipe.target if recipe.op == "call_function" else None])
+        for call, recipe in recipes.items()
+    }
+    names, distance = columns.names, iter(columns.inputs).__next__
+    for name, call in zip(names, columns.calls, strict=True):
+        op, target, annotation, arity, constants, kwargs, fill, group = plans[call]
         node = allocate(node_type)
         initialize(node, graph, name, op, name if target is None else target, annotation)
         if fill is not None:
@@ -71,9 +78,6 @@ def add_nodes_directly(graph: fx.Graph, names: list[str], recipes: list[Recipe],
         else:
             set_arguments(node, (*[nodes[-distance()] for _ in range(arity)], *constants), kwargs)  # type: ignore[misc]
         link(node)
-        group = groups.get(id(recipe))
-        if group is None:
-            group = groups[id(recipe)] = lookup[op, target if op == "call_function" else None]
         group[node] = None
         nodes.append(node)
     graph._len = len(nodes)
@@ -89,7 +93,7 @@ def direct_route_works() -> bool:
 
     def outcome(route: Callable[..., list[fx.Node]]) -> object:
         graph = fx.Graph()
-        x, y = route(graph, ["x", "y"], recipes, [1])
+        x, y = route(graph, Graph(["x", "y"], [0, 1], [1], None), dict(enumerate(recipes)))
         found = graph.find_nodes(op="call_function", target=abs)
         later = graph.placeholder("x")
         return str(graph), len(graph.nodes), list(x.users) == found == [y], x < y < later, later.name, vars(y)

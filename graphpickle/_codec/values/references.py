@@ -86,7 +86,7 @@ def encode_target(encoder: Encoder, target: object) -> int:
     if id(target) in encoder.operands or name_of(target) is not None:
         return encode_by_name(encoder, target)
     if registered_name(type(target)) in REGISTRATIONS:
-        return encoder.reference(target)
+        return encoder.as_reference(encoder.value(target))
     operand = encode_nameless(encoder, target)
     if operand is None:
         raise _nameless(target)

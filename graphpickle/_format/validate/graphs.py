@@ -1,10 +1,11 @@
 """Checks of the graph tables. FX turns a graph into source and executes it, so no field may be able to become code."""
 
 import collections
+import functools
 import inspect
 import itertools
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from graphpickle._format import schema, text
 from graphpickle._format.schema import InArguments, Operand
@@ -28,6 +29,7 @@ _TYPE_NAMES = {
     "generator": "torch.Generator",
     "partial": "functools.partial",
 }
+_PATH_OPS = ("get_attr", "call_module")
 _USED_BY_PATHS = frozenset(("self", "getattr"))
 
 
@@ -48,6 +50,10 @@ class GraphValidator:
         self._annotations: set[Operand] = set()
         self._names_used_by: dict[Any, frozenset[str]] = {}
 
+    @functools.cached_property
+    def _arities(self) -> list[int]:
+        return [call.arity for call in self._tables.calls]
+
     def validate(self, graph: Graph, end: int) -> None:
         """`end` is the position of the graph's own entry: everything that it refers to comes earlier."""
         if len(graph.names) != len(graph.calls):
@@ -60,25 +66,23 @@ class GraphValidator:
         tables, distinct = self._tables, list(dict.fromkeys(graph.calls))
         require_indices(distinct, len(tables.calls), "a call")
         _validate_names(graph.names)
-        used: set[str] = set()
-        for index in distinct:
+        new = {index: tables.calls[index] for index in distinct if index not in self._names_used_by}
+        # Each call of a child has a path of its own. Joined, they are a path only if each of them is.
+        paths = [call.target for call in new.values() if call.op in _PATH_OPS]
+        has_sound_paths = set(map(type, paths)) == {str} and text.is_attribute_path(".".join(cast(list[str], paths)))
+        for index, call in new.items():
             try:
-                if index not in self._names_used_by:
-                    self._names_used_by[index] = self._validate_call(tables.calls[index], end)
+                rest = (call.op, call[2:])
+                if (names := self._names_used_by.get(rest)) is None:
+                    names = self._names_used_by[rest] = self._validate_arguments(call, end)
+                if not (has_sound_paths and call.op in _PATH_OPS):
+                    names |= self._validate_target(call, end)
             except InvalidPayloadError as error:
                 error.where = f"[{graph.names[graph.calls.index(index)]!r}]{error.where}"
                 raise
-            used |= self._names_used_by[index]
+            self._names_used_by[index] = names
         require_operand(tables, graph.codegen, end)
-        self._validate_signature(graph, distinct, used)
-
-    def _validate_call(self, call: Call, end: int) -> frozenset[str]:
-        require_operand(self._tables, call.target, end)
-        # Each call of a child has a target of its own, and most have the rest in common.
-        rest = (call.op, call[2:])
-        if rest not in self._names_used_by:
-            self._names_used_by[rest] = self._validate_arguments(call, end)
-        return self._names_used_by[rest] | self._validate_target(call)
+        self._validate_signature(graph, distinct, set().union(*map(self._names_used_by.__getitem__, distinct)))
 
     def _validate_arguments(self, call: Call, end: int) -> frozenset[str]:
         tables = self._tables
@@ -100,11 +104,12 @@ class GraphValidator:
         if call.public_form is not None and tables.tag(call.public_form) != "graph":
             raise InvalidPayloadError("a call's public form is not a graph")
         self._validate_annotation(call.annotation)
-        return args.names | kwargs.names
+        return args.names | kwargs.names | (_USED_BY_PATHS if call.op in _PATH_OPS else frozenset())
 
-    def _validate_target(self, call: Call) -> frozenset[str]:
+    def _validate_target(self, call: Call, end: int) -> frozenset[str]:
         """Returns the global names that the printed target uses."""
         tables, target = self._tables, call.target
+        require_operand(tables, target, end)
         if call.op == "call_function":
             if tables.tag(target) in NAMELESS_TARGETS:
                 return frozenset()
@@ -112,10 +117,10 @@ class GraphValidator:
                 raise InvalidPayloadError("the target is not a function, a class or an operator", ".target")
             *module, path = tables.items(target)
             return frozenset([path] if module == ["builtins"] else [])
-        if call.op in ("get_attr", "call_module"):
+        if call.op in _PATH_OPS:
             if not (isinstance(target, str) and text.is_attribute_path(target)):
                 raise InvalidPayloadError(f"FX cannot write the path {target!r} into code faithfully", ".target")
-            return _USED_BY_PATHS
+            return frozenset()
         count = len(tables.items(call.args))
         if call.op == "placeholder":
             valid = (target is None or text.is_identifier(target)) and count <= 1 and not call.arity
@@ -205,12 +210,14 @@ class GraphValidator:
         self._annotations.add(operand)
 
     def _validate_inputs(self, graph: Graph) -> None:
-        arities = {index: self._tables.calls[index].arity for index in set(graph.calls)}
-        counts = list(map(arities.__getitem__, graph.calls))
+        counts = list(map(self._arities.__getitem__, graph.calls))
         if sum(counts) != len(graph.inputs):
             raise InvalidPayloadError("the nodes' inputs do not match their arguments")
-        positions = itertools.chain.from_iterable(map(itertools.repeat, itertools.count(), counts))
-        if graph.inputs and (min(graph.inputs) < 1 or not all(map(operator.le, graph.inputs, positions))):
+        distances = set(graph.inputs)
+        # Only the first nodes can reach back too far.
+        first = counts[: max(distances, default=0)]
+        positions = itertools.chain.from_iterable(map(itertools.repeat, itertools.count(), first))
+        if min(distances, default=1) < 1 or not all(map(operator.le, graph.inputs, positions)):
             raise InvalidPayloadError("a node uses a value that is not defined before it")
 
     def _validate_signature(self, graph: Graph, distinct: list[int], used: set[str]) -> None:

@@ -5,12 +5,12 @@ that it holds, and constants. Those are dropped, and any other is refused.
 """
 
 import itertools
+from collections.abc import Iterable
 
 from graphpickle._format.budget import BYTE, Budget
 from graphpickle._format.schema import (
     COMPOSITE_TAGS,
     NOTHING,
-    STATEMENTS,
     BuiltTensor,
     FixedDict,
     GraphValue,
@@ -31,66 +31,71 @@ _HARMLESS_TAGS = tags_of(Leaf, Sequence, Slice, FixedDict)
 
 
 def drop_unreached(tables: Tables, budget: Budget) -> None:
-    values, links = tables.values, _links_outside_rows(tables)
-    reached = _reached(tables, links, {tables.root, *(operand for _, operand in tables.externals or ())})
-    if reached.issuperset(operands := range(-len(tables.tensor_layouts), len(values))):
+    values, held = tables.values, _held_by_each(tables)
+    strays = _unreached(tables, held, {tables.root, *(operand for _, operand in tables.externals or ())})
+    if not strays:
         return
-    strays = set(operands) - reached
-    bases: set[Operand] = {operand for operand in strays if operand < 0 or values[operand][0] in _TENSOR_TAGS}
-    held_by_bases = _reached(tables, links, bases)
+    bases = {operand for operand in strays if operand < 0 or values[operand][0] in _TENSOR_TAGS}
+    apart_from_bases = _unreached(tables, held, bases)
     for operand in (operand for operand in strays if operand >= 0):
         tag = values[operand][0]
-        if tag == GraphValue.tag or not (tag in _HARMLESS_TAGS or operand in held_by_bases):
+        if tag == GraphValue.tag or (tag not in _HARMLESS_TAGS and operand in apart_from_bases):
             raise InvalidPayloadError(f"a {tag!r} entry belongs to nothing that was saved")
         values[operand] = NOTHING
         tables.forget_index()
-    tables.module_metadata = [metadata for metadata in tables.module_metadata if metadata.module in reached]
+    tables.module_metadata = [metadata for metadata in tables.module_metadata if metadata.module not in strays]
     # Tensors stay, since the place of each storage's data follows from those before it.
     if unreached := [operand for operand in strays if operand < 0]:
-        kept = {tables.tensor_storages[~operand] for operand in reached if type(operand) is int and operand < 0}
+        kept = {storage for tensor, storage in enumerate(tables.tensor_storages) if ~tensor not in strays}
         kinds = (tables.storage_kinds[kind] for storage, kind in enumerate(tables.storages) if storage not in kept)
         nbytes = sum(kind.nbytes for kind in kinds if kind.source not in (FAKE, META))
         budget.spend(len(unreached) * TENSOR + nbytes * BYTE)
 
 
-def reached_from(tables: Tables, operands: set[Operand]) -> set[Operand]:
-    return _reached(tables, _links_outside_rows(tables), operands)
+def reached_from(tables: Tables, operands: Iterable[Operand]) -> set[Operand]:
+    """The rows and tensors that these hold at any depth, themselves included."""
+    return {*_every_operand(tables)} - _unreached(tables, _held_by_each(tables), operands)
 
 
-def _reached(tables: Tables, links: dict[Operand, list[Operand]], layer: set[Operand]) -> set[Operand]:
-    """A search in layers, so that sets do most of the work. Strings are reached too, and lead nowhere."""
-    values = tables.values
-    reached: set[Operand] = set()
-    while layer:
-        reached |= layer
-        rows = [values[operand] for operand in layer if type(operand) is int and operand >= 0]
-        following = set().union(*[row for row in rows if row[0] in COMPOSITE_TAGS])
-        following.update(*[links[operand] for operand in links.keys() & layer])
-        layer = following - reached
-    return reached
+def _every_operand(tables: Tables) -> range:
+    return range(-len(tables.tensor_layouts), len(tables.values))
 
 
-def _links_outside_rows(tables: Tables) -> dict[Operand, list[Operand]]:
-    """By operand: the statements about it, a view's base, a node's graph, and what a graph's nodes hold."""
-    links: dict[Operand, list[Operand]] = {}
-    graph_operands: list[int] = []
-    for operand in tables.operands_of(Statement, GraphValue, Node):
-        row = tables.values[operand]
-        if row[0] in STATEMENTS:
-            links.setdefault(row[1], []).append(operand)
-        elif row[0] == GraphValue.tag:
-            links[operand] = _held_by_graph(tables, len(graph_operands))
-            graph_operands.append(operand)
-        elif row[0] == Node.tag:
-            node = Node(row)
-            if node.graph >= len(graph_operands) or node.position >= len(tables.graphs[node.graph].names):
-                raise InvalidPayloadError("a node is none of an earlier graph")
-            links[operand] = [graph_operands[node.graph]]
+def _unreached(tables: Tables, held: list[Iterable[Operand]], operands: Iterable[Operand]) -> set[int]:
+    """A search in layers, so that sets do all the work. The intersection also drops strings, which lead nowhere."""
+    unreached = set(_every_operand(tables))
+    while layer := unreached.intersection(operands):
+        unreached -= layer
+        operands = itertools.chain.from_iterable(map(held.__getitem__, layer))
+    return unreached
+
+
+def _held_by_each(tables: Tables) -> list[Iterable[Operand]]:
+    """By operand: its row's operands, the statements about it, a view's base, a node's graph, and a graph's nodes."""
+    values, by_tag = tables.values, tables.by_tag()
+    held: list[Iterable[Operand]] = [*values, *[()] * len(tables.tensor_layouts)]
+    for operand in tables.operands_with(by_tag.keys() - COMPOSITE_TAGS.keys()):
+        held[operand] = ()
+    graphs = by_tag.get(GraphValue.tag, [])
+    for index, operand in enumerate(graphs):
+        held[operand] = _held_by_graph(tables, index)
+    for operand in by_tag.get(Node.tag, ()):
+        node = Node(values[operand])
+        is_earlier = node.graph < len(graphs) and graphs[node.graph] < operand
+        if not is_earlier or node.position >= len(tables.graphs[node.graph].names):
+            raise InvalidPayloadError("a node is none of an earlier graph")
+        held[operand] = (graphs[node.graph],)
     for tensor in itertools.compress(itertools.count(), tables.tensor_bases):
-        links.setdefault(~tensor, []).append(~(tensor - tables.tensor_bases[tensor]))
-    for metadata in tables.module_metadata:
-        links.setdefault(metadata.module, []).extend(metadata.operands)
-    return links
+        held[~tensor] = (~(tensor - tables.tensor_bases[tensor]),)
+    for operand in tables.operands_of(Statement):  # a subject has at most one of each tag
+        subject = values[operand][1]
+        held[subject] = (*held[subject], operand)
+    metadata: dict[int, list[Operand]] = {}
+    for module, _, operands, _ in tables.module_metadata:
+        metadata.setdefault(module, [*held[module]]).extend(operands)
+    for module, entries in metadata.items():
+        held[module] = entries
+    return held
 
 
 def _held_by_graph(tables: Tables, index: int) -> list[Operand]:
