@@ -91,6 +91,9 @@ def _run_on_host(gpu, operator_name, /, *args, **kwargs):
 
 def _attend(query, key, value, bias, keeps_sums, dropout=0.0, is_causal=False, *, scale=None):
     assert not dropout, "attention with dropout has no stand-in"
+    if bias is not None:  # The CPU's kernel takes any layout, and the GPU's does not.
+        steps = [bias.stride(dimension) * bias.itemsize for dimension in range(3) if bias.shape[dimension] > 1]
+        assert bias.stride(3) == 1 and not any(step % 16 for step in steps), "a bias needs dense, aligned rows"
     out, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
         query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale
     )
