@@ -114,7 +114,11 @@ ATTENTION = {
     "head of 264": ([(1, 1, 5, 264)] * 3, {}),
     "mask": ([*[(2, 4, 5, 16)] * 3, (2, 1, 5, 5)], {}),
     "aligned mask": ([*[(2, 4, 8, 16)] * 3, (8, 8)], {}),
+    "expanded mask": ([*[(2, 4, 5, 16)] * 3, (2, 1, 5, 5)], {}),
+    "transposed mask": ([*[(2, 4, 5, 16)] * 3, (2, 1, 5, 5)], {}),
+    "no batch and a mask": ([*[(4, 5, 16)] * 3, (4, 5, 5)], {}),
 }
+LAYOUTS = {"expanded mask": lambda mask: mask[..., :1].expand_as(mask), "transposed mask": lambda mask: mask.mT}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -124,11 +128,12 @@ def test_attention_gets_the_kernel_that_torch_chooses_on_the_gpu(case, dtype):
     inputs = [torch.randn(shape, dtype=dtype) for shape in shapes[:3]] + [torch.rand(s) < 0.9 for s in shapes[3:]]
     on_gpu = [tensor.cuda() for tensor in inputs]
 
+    def attend(*args):
+        return F.scaled_dot_product_attention(*args[:3], *map(LAYOUTS.get(case, torch.clone), args[3:]), **keywords)
+
     def trace():
         with enable_python_dispatcher():
-            return make_fx(lambda *args: F.scaled_dot_product_attention(*args, **keywords), tracing_mode="fake")(
-                *on_gpu
-            )
+            return make_fx(attend, tracing_mode="fake")(*on_gpu)
 
     def fused_kernels(graph):
         return [node.target for node in graph.graph.nodes if "attention" in str(node.target)]
@@ -139,5 +144,27 @@ def test_attention_gets_the_kernel_that_torch_chooses_on_the_gpu(case, dtype):
         described = trace()
     # An older torch fuses fewer cases.
     assert fused_kernels(described) == fused_kernels(own) or (torch.__version__ < "2.14" and not fused_kernels(own))
-    expected = F.scaled_dot_product_attention(*inputs, **keywords)
-    torch.testing.assert_close(described(*on_gpu).cpu(), expected, rtol=1e-2, atol=1e-2)
+    torch.testing.assert_close(described(*on_gpu).cpu(), attend(*inputs), rtol=1e-2, atol=1e-2)
+
+
+class Masked(nn.Module):
+    """torch fuses attention with none of these masks. transformers makes the first when it is exported without one."""
+
+    def forward(self, x):
+        length = x.shape[2]
+        rows = torch.arange(length, device=x.device)[:, None]
+        for mask in ((rows > 0).expand(length, length), (rows <= rows.T).T, (rows.T > 0).T):
+            x = F.scaled_dot_product_attention(x, x, x, mask)
+        return x
+
+
+@pytest.mark.filterwarnings("error::graphpickle.GraphPickleWarning")
+def test_attention_is_fused_whatever_the_layout_of_a_boolean_mask():
+    example = torch.randn(1, 2, 5, 8).cuda()
+    compiled = graphpickle.compile(torch.export.export(Masked(), (example,), dynamic_shapes=({2: Dim("n", min=3)},)))
+    for length in (5, 8, 11):
+        x = torch.randn(1, 2, length, 8)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            found = compiled(x.cuda())
+        assert [event.name for event in profile.events()].count("aten::_scaled_dot_product_efficient_attention") == 3
+        torch.testing.assert_close(found.cpu(), Masked()(x), rtol=1e-3, atol=1e-3)

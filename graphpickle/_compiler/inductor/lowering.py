@@ -119,6 +119,8 @@ def _prepared(graph: fx.GraphModule) -> fx.GraphModule:
     for module in _graphs_in(copied):
         _remove_idle_dropout(module.graph)
         failures.add_checks(module.graph)
+        for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+            node.target = _fusable_attention
         # Tracing would bind the symbols in the old metadata, which are another ShapeEnv's.
         module.meta.clear()
         for node in module.graph.nodes:
@@ -133,6 +135,24 @@ def _remove_idle_dropout(graph: fx.Graph) -> None:
         if getattr(node.target, "overloadpacket", None) in _DROPOUTS and not all(node.args[1:]):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
+
+
+def _fusable_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """On a GPU, torch fuses attention only if the mask's rows are dense, and transformers exports an expanded one.
+
+    A boolean mask is converted anyway, and Inductor merges the two copies. An additive one stays as it is, since the
+    fused kernel may take its lowest finite value for minus infinity.
+    """
+    if attn_mask is not None and attn_mask.is_cuda and attn_mask.dtype is torch.bool:
+        attn_mask = attn_mask.expand(*attn_mask.shape[:-1], key.shape[-2]).clone(memory_format=torch.contiguous_format)
+    return aten.scaled_dot_product_attention.default(query, key, value, attn_mask, *args, **kwargs)
 
 
 def _sizes_to_pass(inputs: Sequence[object], sizes: Sequence[int | torch.SymInt]) -> list[int]:

@@ -52,12 +52,12 @@ def _attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     mask, inputs = attn_mask, (query, key, value)
-    if mask is not None and mask.dtype is torch.bool:
-        mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device))
     if all(tensor.dim() == 3 for tensor in inputs):
         query, key, value = (tensor.unsqueeze(0) for tensor in inputs)
         result = _attend(major, query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         return result.squeeze(0)
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device))
     if _can_fuse(query, key, value, enable_gqa):
         if mask is None and _suits_flash(major, query, key, value, is_causal):
             width = query.shape[-1]
@@ -65,7 +65,7 @@ def _attend(
             padded = (_padded(tensor) for tensor in inputs)
             result = aten._scaled_dot_product_flash_attention.default(*padded, dropout_p, is_causal, scale=scale)[0]
             return result if width % _ALIGNMENT == 0 else result[..., :width]
-        if _suits_efficient(major, query, key, value, mask):
+        if _suits_efficient(major, query, key, value, attn_mask):  # torch judges the mask before it converts it
             if mask is not None:
                 mask = _with_aligned_rows(mask).expand(*query.shape[:3], key.shape[2])
             if not _EFFICIENT_TAKES_GROUPS and key.shape[1] != query.shape[1]:
