@@ -147,11 +147,12 @@ def _fusable_attention(
 ) -> Any:
     """On a GPU, torch fuses attention only if the mask's rows are dense, and transformers exports an expanded one.
 
-    A boolean mask is converted anyway, and Inductor merges the two copies. An additive one stays as it is, since the
-    fused kernel may take its lowest finite value for minus infinity.
+    A boolean mask is made additive here: for cuDNN torch may use a finite number, which unmasks a fully masked row.
+    An additive one stays as it is, since the fused kernel may take its lowest finite value for minus infinity.
     """
     if attn_mask is not None and attn_mask.is_cuda and attn_mask.dtype is torch.bool:
-        attn_mask = attn_mask.expand(*attn_mask.shape[:-1], key.shape[-2]).clone(memory_format=torch.contiguous_format)
+        additive = query.new_zeros(*attn_mask.shape[:-1], key.shape[-2])
+        attn_mask = additive.masked_fill(~attn_mask, -torch.inf)
     return aten.scaled_dot_product_attention.default(query, key, value, attn_mask, *args, **kwargs)
 
 
