@@ -197,12 +197,19 @@ def compare_exporters(repeats: int, folder: Path) -> None:
     print_table(f"Export of the {EXPORTED}, in seconds", header, [row])
 
 
-def compare_misses(repeats: int, folder: Path) -> None:
-    """Every compilation starts with an empty Inductor directory."""
-    workload, plain, miss = "Llama, one break", [], []
+def cold_compiles(workload: str, repeats: int, folder: Path) -> tuple[list[float | None], list[float | None]]:
+    """With torch.compile and with a miss. Every compilation starts with an empty Inductor directory."""
+    folder.mkdir()
+    plain, miss = [], []
     for run in range(repeats):
-        plain.append(measure("torch.compile", workload, folder / "none", folder / f"broken-plain{run}"))
-        miss.append(measure("GraphCache.compile", workload, folder / f"broken{run}", folder / f"broken-miss{run}"))
+        plain.append(measure("torch.compile", workload, folder / "none", folder / f"plain{run}"))
+        miss.append(measure("GraphCache.compile", workload, folder / f"cache{run}", folder / f"miss{run}"))
+    return plain, miss
+
+
+def compare_misses(repeats: int, folder: Path) -> None:
+    workload = "Llama, one break"
+    plain, miss = cold_compiles(workload, repeats, folder)
     header = ("torch.compile", "GraphCache miss", "Miss / torch.compile")
     print_table(
         f"First result of the {workload}, in seconds", header, [(summary(plain), summary(miss), ratios(miss, plain))]
@@ -210,16 +217,13 @@ def compare_misses(repeats: int, folder: Path) -> None:
 
 
 def compare_deep(repeats: int, folder: Path, baseline: Path | None) -> None:
-    """Every compilation starts with an empty Inductor directory."""
-    ours, (plain, miss, hit, earlier) = "GraphCache.compile", ([], [], [], [])
-    for run in range(repeats):
-        plain.append(measure("torch.compile", COMPILED, folder / "none", folder / f"plain{run}"))
-        miss.append(measure(ours, COMPILED, folder / f"deep{run}", folder / f"miss{run}"))
+    plain, miss = cold_compiles(COMPILED, repeats, folder)
+    ours, hit, earlier = "GraphCache.compile", [], []
     old = (folder / "baseline", folder / "miss0")
     if baseline:
         measure(ours, COMPILED, *old, baseline)
     for _ in range(repeats):
-        hit.append(measure(ours, COMPILED, folder / "deep0", folder / "miss0"))
+        hit.append(measure(ours, COMPILED, folder / "cache0", folder / "miss0"))
         earlier += [measure(ours, COMPILED, *old, baseline)] if baseline else []
     header = ("torch.compile", "GraphCache miss", "GraphCache hit", "Miss / torch.compile")
     row = (summary(plain), summary(miss), summary(hit), ratios(miss, plain))
@@ -252,9 +256,9 @@ def main() -> None:
         if arguments.only in (None, "export"):
             compare_exporters(arguments.repeats, Path(folder))
         if arguments.only in (None, "miss"):
-            compare_misses(arguments.repeats, Path(folder))
+            compare_misses(arguments.repeats, Path(folder, "miss"))
         if arguments.only in (None, "deep"):
-            compare_deep(arguments.repeats, Path(folder), arguments.baseline and arguments.baseline.resolve())
+            compare_deep(arguments.repeats, Path(folder, "deep"), arguments.baseline and arguments.baseline.resolve())
 
 
 if __name__ == "__main__":
