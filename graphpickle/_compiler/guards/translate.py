@@ -160,11 +160,8 @@ class Translator:
         guarded = {guard.name for guard in self._attempt.guards}
         for name, (value, tracker) in self._attempt.wrapped.items():
             if has_root(name) or "__import__" in name:  # Otherwise the trace made it.
-                for found in self._unguarded(self._portable(name), value, tracker, name in guarded):
+                for found in self._unguarded(self._portable(name), value, tracker, name in guarded, names):
                     yield events.Needs(found) if isinstance(found, Dependency) else found
-                if type(value) is FunctionType and not is_toolchain(value.__module__):
-                    for attribute in filter(names.__contains__, _FOLDED_FROM_FUNCTIONS):
-                        yield events.Needs(kinds.Description(f"{self._portable(name)}.{attribute}"))
 
     def live_tensor(self, source: Any, tensor: torch.Tensor) -> tuple[str, list[Dependency]]:
         """The source of a tensor that the graph is bound to, and its guards."""
@@ -173,7 +170,9 @@ class Translator:
         portable = self._portable(source.name)
         return portable, list(self._identity(portable, tensor))
 
-    def _unguarded(self, source: str, value: Any, tracker: Any, is_guarded: bool) -> Iterator[object]:
+    def _unguarded(
+        self, source: str, value: Any, tracker: Any, is_guarded: bool, names: Container[str]
+    ) -> Iterator[object]:
         if isinstance(value, set | frozenset) and Order.HASH_SEED in self._attempt.order.used:
             yield kinds.IterationOrder(source)
         if self._attempt.order.lists_names and not values.is_immutable(value):
@@ -194,6 +193,7 @@ class Translator:
                 yield kinds.Description(self._part_that_counts(source, value))
             if type(value) is FunctionType and not is_toolchain(value.__module__):
                 yield events.Searched(source)
+                yield from (kinds.Description(f"{source}.{name}") for name in _FOLDED_FROM_FUNCTIONS if name in names)
         else:
             if not is_guarded:
                 yield kinds.Description(f"len({source})" if type(value) in (list, tuple) else f"type({source})")
