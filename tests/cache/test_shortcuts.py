@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from graphpickle import GraphCache, differences
-from graphpickle._compiler.guards.empty_hooks import LEAST_TABLES
+from graphpickle._compiler.guards.layers import LEAST_TABLES
 
 X = torch.linspace(-1, 1, 4)
 
@@ -44,6 +44,49 @@ def test_a_hook_on_a_deep_model_is_noticed(earlier_change, folder):
         assert torch.equal(fast(X), (X * 2).tanh())
     assert torch.equal(fast(X), X.tanh())
     assert (cache.stats().hits, cache.stats().misses) == (0, 2)
+
+
+def with_its_own_forward(model):
+    model[7].forward = torch.sin
+
+
+def with_new_fields(model):
+    model[7].__dict__ = {**vars(model[7]), "forward": torch.sin}
+
+
+class Shadowing(dict):
+    def __contains__(self, name):
+        return name == "gain"
+
+    def __getitem__(self, name):
+        return torch.sin
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Identity()
+
+    def forward(self, x):
+        return self.gain(x)
+
+
+def with_another_kind_of_table(model):
+    vars(model[0])["_parameters"] = Shadowing()
+
+
+@pytest.mark.parametrize("change", [with_its_own_forward, with_new_fields, with_another_kind_of_table])
+@pytest.mark.parametrize("shares_a_frame", [False, True])
+def test_a_change_to_one_layer_of_a_deep_model_is_noticed(change, shares_a_frame, folder):
+    model = deep().insert(0, Gain())
+    changed = copy.deepcopy(model) if shares_a_frame else model
+    fast = GraphCache(folder).compile(lambda model, x: model(x), backend="eager")
+    for _ in range(2):
+        assert torch.equal(fast(model, X), X.tanh())
+    change(changed)
+    assert not torch.equal(changed(X), X.tanh())
+    for one in (changed, changed, model, model, changed):
+        assert torch.equal(fast(one, X), one(X))
 
 
 def test_deep_models_that_share_a_frame_keep_their_hooks_apart(folder):

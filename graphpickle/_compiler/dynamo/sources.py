@@ -6,6 +6,7 @@ Sources are evaluated, so they may come only from signed manifests.
 
 import ast
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -104,12 +105,13 @@ def has_root(expression: str) -> bool:
 
 
 def _last_step(source: str) -> Step:
+    """Names are interned, so that the look-ups of every call find them by address."""
     if _ROOT.fullmatch(source):
         return Step("", "root", None)
     if found := _ITEM.search(source, max(source.rfind("["), 0)):
-        return Step(source[: found.start()], "item", found[1] if found[2] is None else int(found[2]))
+        return Step(source[: found.start()], "item", sys.intern(found[1]) if found[2] is None else int(found[2]))
     if found := _ATTRIBUTE.search(source, max(source.rfind("."), 0)):
-        return Step(source[: found.start()], "attribute", found[1])
+        return Step(source[: found.start()], "attribute", sys.intern(found[1]))
     base = _operand(source)
     rest = _PLACEHOLDER.sub(lambda found: "x" if found[1] else base, source.replace(base, "\0"))
     if base == "L" or _LOCALS.search(rest):  # Several locals go into it.
@@ -117,7 +119,7 @@ def _last_step(source: str) -> Step:
     if rest == "type(x)":
         return Step(base, "type", None)
     if found := _GENERIC_ATTRIBUTE.fullmatch(rest):
-        return Step(base, "own attribute", found[1])
+        return Step(base, "own attribute", sys.intern(found[1]))
     return Step(base, "function", rest)
 
 

@@ -197,13 +197,7 @@ class Contains(OnSource, Guard):
         return str(contains(self.value(observer), _literal(self.key)))
 
     def install(self, tree: "GuardTree") -> None:
-        key, container = _literal(self.key), tree.value(self.source)
-        present = contains(container, key)
-        if isinstance(container, dict):
-            tree.match_type(self.source)
-            tree.manager(self.source).add_dict_contains_guard(present, key, [self.explain()], None)
-        else:
-            tree.check(self.source, lambda other: contains(other, key) == present)
+        tree.match_membership(self.source, _literal(self.key))
 
     def explain(self) -> str:
         return f"{self.key} in {self.source}"

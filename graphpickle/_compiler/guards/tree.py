@@ -5,7 +5,7 @@ An entry says only which guards there are. They are built on the live values, wh
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -16,13 +16,14 @@ from torch._dynamo.guards import GuardManagerType, GuardManagerWrapper
 
 from graphpickle._compiler.dynamo.sources import Sources
 from graphpickle._compiler.guards import kinds, tensors
-from graphpickle._compiler.guards.empty_hooks import LEAST_TABLES, EmptyHooks
+from graphpickle._compiler.guards.layers import LEAST_TABLES, Layer, Layers
 from graphpickle._compiler.introspect import state
 from graphpickle._compiler.introspect.values import is_immutable
 from graphpickle._torch.hooks import HOOK_TABLES
 
 _COMPARED_EXACTLY = (int, str, bytes, torch.dtype, torch.device)
 _UNREAD_FIELD = "_load_state_dict_post_hooks"
+_LONGEST_NAME = 15  # C++ keeps such a string within its object.
 _PLAIN = GuardManagerType.GUARD_MANAGER
 # In this one release, setting an attribute may leave the version of the object's dict as it was (CPython gh-125608).
 _VERSIONS_HOLD = sys.version_info[:3] != (3, 13, 0)
@@ -42,13 +43,17 @@ class GuardTree:
         self._locals = list(code_framelocals_names(code))
         self._managers: dict[str, Any] = {"L": self._wrapper.root}
         self._typed: set[str] = set()
-        self._empty_hooks: dict[str, dict[str, None]] = {}
-        """By the source of a module, the names of its empty hook tables."""
+        self._layers: Layers | None = None
         self._remembered: list[object] = []
         self._dead: list[object] = []
 
-    def finish(self) -> GuardManagerWrapper:
-        self._match_empty_hooks()
+    def build(self, guards: Sequence[kinds.Guard]) -> GuardManagerWrapper:
+        """A call spends most of its time fetching nodes from memory, so they are made in the order of its visits."""
+        lengths = [self._sources.step(guard.source) for guard in guards if type(guard) is kinds.Length]
+        if _VERSIONS_HOLD and sum(step.argument in HOOK_TABLES for step in lengths) >= LEAST_TABLES:
+            self._layers = Layers(self._sources.names)
+        for guard in sorted(guards, key=_place_in_tree):
+            guard.install(self)
         wrapper, dead, modes = self._wrapper, self._dead, state.modes_beyond_dynamos()
         root: Any = wrapper.root
         root.add_global_state_guard(GlobalStateGuard(), ["the global state of torch has changed"], None)
@@ -57,6 +62,8 @@ class GuardTree:
             ["a mode of torch has changed, or an object that the trace used is gone"],
             None,
         )
+        if self._layers:
+            root.add_epilogue_lambda_guard(self._layers, ["a layer has a new hook, method or table"], None)
         if self.conditions:
             all_hold = self._sources.function(" and ".join(f"({condition})" for condition in self.conditions), "L")
             root.add_epilogue_lambda_guard(all_hold, ["; ".join(self.conditions)], None)
@@ -81,12 +88,10 @@ class GuardTree:
         manager.add_true_match_guard([f"check of {source}"], None)
 
     def match_type(self, source: str) -> None:
-        manager = self.manager(source)
-        if source not in self._typed:
-            self._typed.add(source)
-            kind = type(self.value(source))
-            self.remember(kind)
-            manager.add_type_match_guard(id(kind), [f"type of {source}"], None)
+        if type(self.value(source)) is dict and (layer := self._layer_holding(source, tensors.MODULE_TABLES)):
+            layer.plain_dicts.add(self._sources.step(source).argument)
+        else:
+            self._match_type_now(source)
 
     def match_identity(self, source: str) -> None:
         value = self.value(source)
@@ -107,12 +112,21 @@ class GuardTree:
             self._match_description(source, value)
 
     def match_length(self, source: str) -> None:
-        step = self._sources.step(source)
-        is_table = step.kind == "attribute" and step.argument in HOOK_TABLES and self._is_plain_field(step.base, source)
-        if is_table and not self.value(source) and _UNREAD_FIELD in vars(self.value(step.base)):
-            self._empty_hooks.setdefault(step.base, {})[step.argument] = None
+        if not kinds.length(self.value(source)) and (layer := self._layer_holding(source, HOOK_TABLES)):
+            layer.require_no_hooks(self._sources.step(source).argument, self.value(source))
         else:
             self._match_length_now(source)
+
+    def match_membership(self, source: str, key: object) -> None:
+        step, present = self._sources.step(source), kinds.contains(self.value(source), key)
+        is_fields = step.kind == "attribute" and step.argument == "__dict__"
+        if is_fields and not present and (layer := self._layer(step.base)):
+            layer.absent.add(key)
+        elif isinstance(self.value(source), dict):
+            self._match_type_now(source)
+            self.manager(source).add_dict_contains_guard(present, key, [f"{key!r} in {source}"], None)
+        else:
+            self.check(source, lambda other: kinds.contains(other, key) == present)
 
     def match_keys(self, source: str) -> None:
         keys = kinds.keys(self.value(source))
@@ -156,38 +170,50 @@ class GuardTree:
             describe, text = self._describe, self._describe(value)
             self.check(source, lambda other: describe(other) == text)
 
+    def _match_type_now(self, source: str) -> None:
+        manager = self.manager(source)
+        if source not in self._typed:
+            self._typed.add(source)
+            kind = type(self.value(source))
+            self.remember(kind)
+            manager.add_type_match_guard(id(kind), [f"type of {source}"], None)
+
     def _match_length_now(self, source: str) -> None:
         value, manager = self.value(source), self.manager(source)
         count, about = kinds.length(value), ([f"length of {source}"], None)
         if isinstance(value, dict):
-            self.match_type(source)
+            self._match_type_now(source)
             manager.add_dict_length_check_guard(count, *about)
         elif type(value) in (list, tuple):
             manager.add_length_check_guard(count, *about)
         else:
             self.check(source, lambda other: kinds.length(other) == count)
 
-    def _match_empty_hooks(self) -> None:
-        if sum(map(len, self._empty_hooks.values())) < LEAST_TABLES or not _VERSIONS_HOLD:
-            for module, names in self._empty_hooks.items():
-                for name in names:
-                    self._match_length_now(f"{module}.{name}")
-            return
-        names_by_source = {f"{module}.__dict__": list(names) for module, names in self._empty_hooks.items()}
-        hooks = EmptyHooks(self._sources, names_by_source)
-        for position, source in enumerate(names_by_source):
+    def _layer(self, source: str) -> Layer | None:
+        """If the source is a layer of a large model."""
+        value, fields = self.value(source), f"{source}.__dict__"
+        if not self._layers or not issubclass(type(value), torch.nn.Module) or _UNREAD_FIELD not in vars(value):
+            return None
+        if fields not in self._layers.by_source:
             # Dynamo skips an immutable item of a dict while the dict's version stays the same. An item that is declared
             # immutable (its example value is None) is therefore a tripwire for a new version. Managers are shared by
             # key, so the tripwire borrows a key that no trace reads.
-            tripwire = self.manager(source).dict_getitem_manager(_UNREAD_FIELD, f"version of {source}", None, _PLAIN)
-            tripwire.add_lambda_guard(hooks.listener(position), [], None)
-        root: Any = self._wrapper.root
-        root.add_epilogue_lambda_guard(hooks, ["a module has a new hook"], None)
+            tripwire = self.manager(fields).dict_getitem_manager(_UNREAD_FIELD, "version", None, _PLAIN)
+            tripwire.add_lambda_guard(self._layers.add(fields), [], None)
+        return self._layers.by_source[fields]
+
+    def _layer_holding(self, source: str, names: Container[str]) -> Layer | None:
+        """If the source is a field of such a layer, with one of these names."""
+        step = self._sources.step(source)
+        is_field = step.kind == "attribute" and step.argument in names and self._is_plain_field(step.base, source)
+        return self._layer(step.base) if is_field else None
 
     def _new_manager(self, source: str) -> Any:
         step, value = self._sources.step(source), self.value(source)
+        # Whole sources would lie between the nodes and spread them out. The checks have them for their messages.
+        name = source[-_LONGEST_NAME:]
         # Given a dict as the example value, Dynamo skips its immutable items while its version stays the same.
-        about = (source, value if _VERSIONS_HOLD or not isinstance(value, dict) else [], _PLAIN)
+        about = (name, value if _VERSIONS_HOLD or not isinstance(value, dict) else [], _PLAIN)
         if step.kind == "root":
             holder = self._wrapper.root.globals_dict_manager({"value": value}, source, None, _PLAIN)
             return holder.dict_getitem_manager("value", *about)
@@ -196,7 +222,7 @@ class GuardTree:
         if step.argument == "dict(x)" and step.base.endswith(".__dict__"):  # A class's dict need not be copied.
             owner = step.base.removesuffix(".__dict__")
             if isinstance(self.value(owner), type):
-                self.match_type(owner)
+                self._match_type_now(owner)
                 return self.manager(owner).type_dict_manager(*about)
         parent, base = self.manager(step.base), self.value(step.base)
         if step.kind == "function":
@@ -208,13 +234,13 @@ class GuardTree:
         if step.kind == "item":
             for kind, accessor in ((dict, "dict_getitem"), (list, "list_getitem"), (tuple, "tuple_getitem")):
                 if issubclass(type(base), kind):
-                    self.match_type(step.base)  # These accessors trust the type.
+                    self._match_type_now(step.base)  # These accessors trust the type.
                     return getattr(parent, f"{accessor}_manager")(step.argument, *about)
             return parent.getitem_manager(step.argument, *about)
         if issubclass(type(base), torch.nn.Module | ModuleType):
             # Go through the `__dict__`, whose version then saves the checks of its items.
             if step.argument == "__dict__":
-                self.match_type(step.base)
+                self._match_type_now(step.base)
                 self._typed.add(source)
                 return parent.get_generic_dict_manager(*about)
             if self._is_plain_field(step.base, source):
@@ -259,6 +285,13 @@ def modes_snapshot() -> Callable[[], bool]:
     """A function that tells whether torch's modes are still those of the present."""
     guard, modes = GlobalStateGuard(), state.modes_beyond_dynamos()
     return lambda: guard.check() and state.modes_beyond_dynamos() == modes
+
+
+def _place_in_tree(guard: kinds.Guard) -> tuple[bool, str]:
+    """Conditions, and guards on several sources, come last and keep their order."""
+    if isinstance(guard, kinds.OnSource) and not isinstance(guard, kinds.Condition):
+        return False, guard.source
+    return True, ""
 
 
 def _is_compared_exactly(value: Any) -> bool:

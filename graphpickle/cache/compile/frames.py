@@ -264,10 +264,7 @@ class FrameTask(Task[Outcome]):
         }
 
     def _guard_tree(self) -> Any:
-        guards = tree.GuardTree(self.frame.code, self.sources, _describe_afresh)
-        for guard in self.guards:
-            guard.install(guards)
-        return guards.finish()
+        return tree.GuardTree(self.frame.code, self.sources, _describe_afresh).build(self.guards)
 
     def _adopt_guards(self, stored: StoredFrame, outcome: Outcome) -> None:
         """A miss then runs under the same guards as a hit, and an entry is written only if they can be built."""
