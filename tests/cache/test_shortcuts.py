@@ -1,5 +1,6 @@
 """What makes calls and misses quick gives up no check."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -12,6 +13,7 @@ from torch import nn
 
 from graphpickle import GraphCache, differences
 from graphpickle._compiler.guards.layers import LEAST_TABLES
+from graphpickle.cache.keys import questions
 
 X = torch.linspace(-1, 1, 4)
 
@@ -129,3 +131,43 @@ def test_an_export_is_watched_again_after_each_repeated_call(folder, monkeypatch
     assert traces[0] == traces[1]
     monkeypatch.setenv("REPEATING_SCALE", "3")
     assert torch.equal(GraphCache(folder).export(Repeating(), (X,)).module()(X), Repeating()(X))
+
+
+class Asking(nn.Module):
+    def __init__(self, ask):
+        super().__init__()
+        self.ask = ask
+
+    def forward(self, x):
+        return x.sin() * (2 if self.ask() else 3)
+
+
+def ask_directly():
+    return torch.distributed.is_available()
+
+
+def ask_through_c():
+    return next(iter(torch.distributed.is_available, None))
+
+
+def ask_through_a_library():
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.distributed.is_available)
+    return True
+
+
+@pytest.mark.parametrize("ask", [ask_directly, ask_through_c, ask_through_a_library])
+def test_a_question_that_torch_also_asks_itself_is_heard(ask, folder, monkeypatch):
+    GraphCache(folder).export(Asking(bool), (X,))
+    GraphCache(folder).export(Asking(ask), (X,))
+    answer = questions.answer
+    monkeypatch.setattr(
+        questions,
+        "answer",
+        lambda asked, *rest: "other" if asked.function == "torch.distributed:is_available" else answer(asked, *rest),
+    )
+    cache = GraphCache(folder)
+    cache.export(Asking(bool), (X,))
+    assert (cache.stats().hits, cache.stats().misses) == (1, 0)
+    cache.export(Asking(ask), (X,))
+    assert (cache.stats().hits, cache.stats().misses) == (1, 1)

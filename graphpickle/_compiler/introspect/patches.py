@@ -61,6 +61,10 @@ class _Found(NamedTuple):
     """Those that a module defines, by id."""
 
 
+_NOTHING = _Found({}, {})
+"""Shared by thousands of classes, since each object that stays alive brings the next full collection nearer."""
+
+
 def by_version(compute: Callable[[Namespace], T]) -> Callable[[Namespace], T]:
     """Remember the result for a dict that lives as long as the process, until the dict changes."""
     known: dict[int, tuple[Namespace, int, T]] = {}
@@ -127,7 +131,7 @@ def _search(namespace: Namespace) -> _Found:
         return _Found(dict(_torch_modules(namespace)), {})
     patches = _foreign_members(namespace)
     if "__spec__" not in namespace:  # a class
-        return _Found(patches, {})
+        return _Found(patches, {}) if patches else _NOTHING
     classes = [value for value in list(namespace.values()) if issubclass(type(value), type)]
     return _Found(
         {name: value for name, value in patches.items() if not _is_imported(value, name, namespace)},

@@ -10,7 +10,13 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_co
 
 from graphpickle._compiler.introspect import state
 
+_CLASSIFYING = (
+    r"torch\.utils\._pytree:(is_namedtuple_class|_get_node_type)|torch\._subclasses\.meta_utils:is_sparse_\w+"
+    r"|torch\._subclasses\.fake_tensor:is_fake(_tensor)?|torch\.utils\._python_dispatch:is_traceable_wrapper_subclass"
+)
+"""These read no state, only their argument's type or layout. The tracers call them for every value."""
 QUESTIONS = re.compile(
+    rf"(?!({_CLASSIFYING})$)"
     r"torch(\.(?!_dynamo|_inductor|fx|compiler|jit|onnx|overrides)[\w.]+)?"
     r":(_?(is|are|has|get|current)_\w+|\w+_(enabled|available|count)|version|initial_seed)"
 )

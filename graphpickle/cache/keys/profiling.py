@@ -4,13 +4,14 @@ From Python 3.12 this is built on `sys.monitoring`, which can be switched off fo
 profilers alone. Most of what a trace runs is torch's own code, about which the hook has nothing to learn.
 """
 
+import abc
 import contextlib
 import cProfile
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 from graphpickle._compiler import Bypass
@@ -23,34 +24,54 @@ SLOWDOWN_OF_DYNAMO, SLOWDOWN_OF_OTHERS = (2.0, 1.5) if USES_MONITORING else (4.0
 
 ignored: dict[int, object] = {}
 """By id, the code objects that no hook need ever be called for."""
+answering_themselves: dict[int, object] = {}
+"""By id, the code objects whose calls of a question no hook need hear of. See `only_questions`."""
 
 _TOOL = 4  # Python gives 0, 1, 2 and 5 to debuggers, coverage, profilers and optimizers.
+_UNHEARD = (FunctionType, type, abc.ABCMeta)  # Calling one of these is no "c_call".
 _monitoring: Any = getattr(sys, "monitoring", None)
 _hooks: dict[int, Listener | None] = {}
 """By thread. None for one whose hook is paused."""
 _monitored: dict[int, CodeType] = {}
 """The code that has started under a hook, and whose returns and calls of C functions are therefore reported too."""
-_native_only: dict[int, tuple[CodeType, Callable[[Any], bool]]] = {}
+_native_only: dict[int, tuple[CodeType, Callable[[Any], bool], set[str]]] = {}
 """See `only_native_calls`. The start of such code is not reported, so this is never emptied."""
 _starts_only: dict[int, CodeType] = {}
+_questions: dict[int, CodeType] = {}
 _lock = threading.RLock()
 
 
 def ignore(code: CodeType) -> None:
+    _add(code, ignored)
+
+
+def ignore_questions_from(code: CodeType) -> None:
+    _add(code, answering_themselves)
+
+
+def _add(code: CodeType, table: dict[int, object]) -> None:
     number = id(code)
-    ignored[number] = weakref.ref(code, lambda _, forget=ignored.pop: forget(number, None))  # type: ignore[misc]
+    table[number] = weakref.ref(code, lambda _: table.pop(number, None))
 
 
-def only_native_calls(code: CodeType, is_harmless: Callable[[Any], bool]) -> None:
+def only_native_calls(frame: FrameType, is_harmless: Callable[[Any], bool]) -> None:
     """Declare that hooks need only the calls that some code of the toolchain makes to C, other than harmless ones."""
+    code = frame.f_code
     if USES_MONITORING and id(code) not in _native_only:
-        _native_only[id(code)] = code, is_harmless
+        # A class may be imported under another name than its own, as `weakref.ref` is.
+        classes = [found for found in map(frame.f_globals.get, code.co_names) if type(found) is type]
+        _native_only[id(code)] = code, is_harmless, {*code.co_names, *(cls.__name__ for cls in classes)}
         _monitor(code, True)
 
 
 def only_starts(code: CodeType) -> None:
     """Declare that hooks need only the event "call" of some code of the toolchain."""
     _starts_only[id(code)] = code
+
+
+def only_questions(code: CodeType) -> None:
+    """The same, and not even that event if the caller was passed to `ignore_questions_from`."""
+    _starts_only[id(code)] = _questions[id(code)] = code
 
 
 def require_hook() -> None:
@@ -105,7 +126,7 @@ def _switch_events() -> None:
             for name in names.split():
                 _monitoring.register_callback(_TOOL, getattr(events, name), callback)
     _monitoring.set_events(_TOOL, is_on * (events.PY_START | events.PY_RESUME | events.PY_THROW | events.PY_UNWIND))
-    for code in [*_monitored.values(), *(code for code, _ in list(_native_only.values()))]:
+    for code in [*_monitored.values(), *(code for code, _, _ in list(_native_only.values()))]:
         _monitor(code, is_on)
 
 
@@ -117,7 +138,13 @@ def _monitor(code: CodeType, is_on: bool) -> None:
 
 def _starts(code: CodeType, _offset: int) -> object:
     number = id(code)
-    if number in ignored or number in _native_only:
+    if number in _questions:  # Nearly all events are these: torch asks itself all the time.
+        try:
+            if id(sys._getframe(2).f_code) in answering_themselves:
+                return None
+        except ValueError:  # It is the first frame of a thread.
+            pass
+    elif number in ignored or number in _native_only:
         return _monitoring.DISABLE
     if hook := _hooks.get(threading.get_ident()):
         hook(sys._getframe(1), "call", None)
@@ -148,11 +175,11 @@ def _calls(code: CodeType, _offset: int, callee: Any, first: object) -> object:
     if type(callee) is MethodDescriptorType and issubclass(type(first), callee.__objclass__):
         callee = callee.__get__(first, type(first))
     is_native = issubclass(type(callee), BuiltinFunctionType)
-    if id(code) in _native_only and (
-        _native_only[id(code)][1](callee) if is_native else type(callee) in (FunctionType, type)
-    ):
-        # An instruction that calls it by name will call nothing else, unlike one that calls an argument.
-        return _monitoring.DISABLE if callee.__name__ in code.co_names else None
+    if declared := _native_only.get(id(code)):
+        _, is_harmless, names = declared
+        if is_harmless(callee) if is_native else type(callee) in _UNHEARD:
+            # An instruction that calls it by name will call nothing else, unlike one that calls an argument.
+            return _monitoring.DISABLE if callee.__name__ in names else None
     if is_native and (hook := _hooks.get(threading.get_ident())):
         hook(sys._getframe(1), "c_call", callee)
     return None

@@ -42,6 +42,13 @@ def is_question(module: object, name: str) -> bool:
     return bool(is_listed) and is_toolchain(module)
 
 
+def is_method(frame: FrameType) -> bool:
+    """Whether a frame runs a method. Whatever its name, `asked_in` finds no question there."""
+    code = frame.f_code
+    owner = getattr(code, "co_qualname", "").rpartition(".")[0]
+    return bool(owner) and not owner.endswith("<locals>") and code.co_name not in frame.f_globals
+
+
 def only_bounds_libraries(function: object) -> bool:
     """`inspect` bounds a loop by the recursion limit, which Inductor raises in a process that has compiled."""
     return function is sys.getrecursionlimit

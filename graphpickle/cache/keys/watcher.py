@@ -68,6 +68,8 @@ class Watcher:
         self._ran: set[tuple[int, int]] = set()
         self._folded: set[CodeType] = set()
         """Functions of the toolchain that inlined code holds, and that Dynamo may call in its place."""
+        self._go_betweens: dict[int, CodeType] = {}
+        """By id, code of libraries that always works for its caller."""
         self._unnamed_files, self._files = 0, dict[int, object]()
         self._users_calls = 0
         self._started: float | None = None
@@ -214,16 +216,17 @@ class Watcher:
         if questions.is_question(module, code.co_name):
             if is_library(frame):
                 return self._in_librarys_question
-            profiling.only_starts(code)
-            return self._in_question
+            if not questions.is_method(frame):
+                profiling.only_questions(code)
+                return self._in_torchs_question
         if _OTHER_THREADS.fullmatch(f"{module}:{code.co_name}"):
             return self._in_threading
         if tracers.may_read_elements(module):
-            profiling.only_native_calls(code, tracers.never_reads_elements)
+            profiling.only_native_calls(frame, tracers.never_reads_elements)
             return self._in_tensor_method
         if not is_library(frame) or package_of(module) in _QUIET_LIBRARIES:
             return None
-        profiling.only_native_calls(code, _is_pure)
+        profiling.only_native_calls(frame, _is_pure)
         return self._in_library
 
     def _in_users_code(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -270,6 +273,15 @@ class Watcher:
     def _in_question(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and self._is_for_model(frame) and (question := questions.asked_in(frame)):
             self._asks(question)
+
+    def _in_torchs_question(self, frame: FrameType, event: str, argument: Any) -> None:
+        caller = frame.f_back
+        if event != "call" or (caller and id(caller.f_code) in profiling.answering_themselves):
+            return
+        if caller and is_tracer(caller) and not tracers.folds_constant(caller):
+            profiling.ignore_questions_from(caller.f_code)
+        else:
+            self._in_question(frame, event, argument)
 
     def _in_librarys_question(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call":
@@ -392,11 +404,15 @@ class Watcher:
         for caller in stack(frame):
             if self._has_run(caller):
                 return not is_incidental(frame)
-            if caller is not frame:
+            if caller is not frame and id(caller.f_code) not in self._go_betweens:
                 if not is_library(caller):
                     break
-                if package_of(caller.f_globals.get("__name__")) in _QUIET_LIBRARIES or _is_keyed_question(caller):
+                module = caller.f_globals["__name__"]
+                is_question = questions.is_question(module, caller.f_code.co_name)
+                if package_of(module) in _QUIET_LIBRARIES or (is_question and questions.asked_in(caller)):
                     return False
+                if not is_question:
+                    self._go_betweens[id(caller.f_code)] = caller.f_code
             outermost = caller
         return outermost.f_code in self._folded and tracers.folds_constant(outermost.f_back)
 
@@ -406,7 +422,3 @@ def _generator_states() -> object:
     context = decimal.getcontext()
     spare = random.getstate()[-1]  # `gauss` draws two numbers at once, and later gives the second without a call to C.
     return key[0], position, spare, torch.initial_seed(), context.prec, context.rounding  # type: ignore[index]
-
-
-def _is_keyed_question(frame: FrameType) -> bool:
-    return questions.is_question(frame.f_globals["__name__"], frame.f_code.co_name) and bool(questions.asked_in(frame))
