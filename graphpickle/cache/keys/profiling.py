@@ -19,7 +19,7 @@ from graphpickle._compiler.dynamo.recorder import Listener
 from graphpickle._compiler.introspect.tracers import hide_from_dynamo
 
 USES_MONITORING = sys.version_info >= (3, 12)
-SLOWDOWN_OF_DYNAMO, SLOWDOWN_OF_OTHERS = (2.0, 1.5) if USES_MONITORING else (4.0, 2.5)
+SLOWDOWN_OF_DYNAMO, SLOWDOWN_OF_OTHERS = (1.7, 1.3) if USES_MONITORING else (4.0, 2.5)
 """About how many times as long a trace takes under the hook. "Seconds saved" leaves that overhead out."""
 
 ignored: dict[int, object] = {}
