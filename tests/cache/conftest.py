@@ -4,6 +4,8 @@ import logging
 import os
 
 import pytest
+import torch
+from torch._dynamo.utils import counters
 
 from graphpickle.cache.graph_cache import GraphCache
 
@@ -29,6 +31,23 @@ def folder(tmp_path):
 @pytest.fixture
 def cache(folder):
     return GraphCache(folder)
+
+
+@pytest.fixture
+def restart(folder):
+    """Opens the cache as a new process would: Dynamo has forgotten everything."""
+
+    def restart(on_miss="build", **arguments):
+        torch.compiler.reset()
+        counters.clear()
+        return GraphCache(folder, on_miss=on_miss, **arguments)
+
+    return restart
+
+
+def counts(cache):
+    stats = cache.stats()
+    return stats.hits, stats.misses
 
 
 @pytest.fixture

@@ -11,28 +11,12 @@ from torch._dynamo import OptimizedModule
 from torch._dynamo.utils import counters
 
 from graphpickle import CacheMissError, GraphCache, UsageError
+from tests.cache.conftest import counts
 
 pytestmark = pytest.mark.slow
 
 X = torch.arange(1.0, 5.0)
 SCALE = 2
-
-
-def counts(cache):
-    stats = cache.stats()
-    return stats.hits, stats.misses
-
-
-@pytest.fixture
-def restart(folder):
-    """Opens the cache as a new process would: Dynamo has forgotten everything."""
-
-    def restart(**arguments):
-        torch.compiler.reset()
-        counters.clear()
-        return GraphCache(folder, **arguments)
-
-    return restart
 
 
 def scaled(x):

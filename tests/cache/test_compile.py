@@ -14,6 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from graphpickle.cache.graph_cache import GraphCache
 from graphpickle.errors import UsageError
+from tests.cache.conftest import counts
 from tests.support.devices import EVERY_DEVICE
 from tests.support.processes import run_python
 
@@ -69,11 +70,6 @@ stats = cache.stats()
 compilers = [name for name in programs if "++" in name]
 print(json.dumps({**whole, "counts": [stats.hits, stats.misses], "compilers": compilers, "warnings": warnings}))
 """
-
-
-def counts(cache):
-    stats = cache.stats()
-    return stats.hits, stats.misses
 
 
 @pytest.mark.parametrize("device", EVERY_DEVICE[:2])

@@ -18,6 +18,7 @@ from graphpickle import CacheMissError, GraphCache
 from graphpickle._compiler import support
 from graphpickle._compiler.dynamo.recorder import Recorder
 from graphpickle.cache import self_test
+from tests.cache.conftest import counts
 from tests.support.processes import run_python
 
 X = torch.arange(1.0, 5.0)
@@ -27,11 +28,6 @@ CACHE_FILES = [
     *(BOUNDARY / "inductor" / f"{name}.py" for name in ("backends", "bundles", "forms", "graph_text", "symbols")),
     BOUNDARY / "export.py",
 ]
-
-
-def counts(cache):
-    stats = cache.stats()
-    return stats.hits, stats.misses
 
 
 def private_names_in(file):

@@ -15,26 +15,12 @@ from graphpickle._compiler import machine
 from graphpickle.cache.compile import converter
 from graphpickle.cache.compile.frames import FrameTask
 from graphpickle.cli.main import main
+from tests.cache.conftest import counts
 
 pytestmark = pytest.mark.slow
 
 X = torch.arange(1.0, 5.0)
 SCALE = 2
-
-
-def counts(cache):
-    stats = cache.stats()
-    return stats.hits, stats.misses
-
-
-@pytest.fixture
-def restart(folder):
-    def restart(on_miss="build"):
-        torch.compiler.reset()
-        counters.clear()
-        return GraphCache(folder, on_miss=on_miss)
-
-    return restart
 
 
 @pytest.fixture

@@ -8,14 +8,10 @@ from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
 import graphpickle as gp
 from graphpickle.cache.export.exporting import ExportTask
 from graphpickle.cache.graph_cache import GraphCache
+from tests.cache.conftest import counts
 from tests.support.families import FAMILIES
 
 X = torch.arange(1.0, 5.0)
-
-
-def counts(cache):
-    stats = cache.stats()
-    return stats.hits, stats.misses
 
 
 def sine(x):

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from graphpickle.cache.graph_cache import GraphCache
+from tests.cache.conftest import counts
 from tests.cache.stale_cases import CALLER, CASES, PRELUDE, TENSOR_CASES
 
 pytestmark = pytest.mark.slow
@@ -24,11 +25,6 @@ def run(way, cache, model, *args, **options):
     if way == "export":
         return cache.export(model, args, **options).module()(*args)
     return cache.compile(model, **{"backend": "aot_eager", **options})(*args)
-
-
-def counts(cache):
-    stats = cache.stats()
-    return stats.hits, stats.misses
 
 
 @pytest.fixture
@@ -210,9 +206,18 @@ def test_strict_export_follows_what_dynamo_reads(case, define, folder):
         "def f(x): return x * globals()['K' + str(1)]\nK1 = $",
         "def f(x): return x * len(os.getenv('CASE_K'))\nos.environ['CASE_K'] = 'k' * $",
         "class C:\n k: typing.Literal[$]\ndef f(x): return x * C.__annotations__['k'].__args__[0]",
+        "class C:\n def g(k: typing.Literal[$]): pass\ndef f(x): return x * C.g.__annotations__['k'].__args__[0]",
         "@contextlib.contextmanager\ndef c(k): yield\n@c(0)\ndef f(x): return x * $",
     ],
-    ids=["context variable", "method of a C object", "computed global", "getenv", "annotation", "decorating context"],
+    ids=[
+        "context variable",
+        "method of a C object",
+        "computed global",
+        "getenv",
+        "annotation",
+        "of a method",
+        "decorating context",
+    ],
 )
 def test_export_follows_code_that_dynamo_cannot(source, define, folder):
     for value, expected in [(2, (0, 1)), (2, (1, 0)), (3, (0, 1))]:

@@ -201,6 +201,7 @@ class _Walk:
             return ""
         self.reach.docstrings.add(str(vars(cls).get("__doc__")))
         members = objects.class_members(cls) if words is None else objects.members_named_by(words, cls)
+        self.reach.codes.update(objects.annotating_code(cls) if "__annotations__" in members else ())
         registered = (registrations, values.tree_registration(cls), values.dynamo_treatment(cls))
         return digest(self._join((cls, cls.__bases__, type(cls), members, *registered)))
 
@@ -313,6 +314,7 @@ class _Walk:
         if not module:  # No dependency can find these globals.
             names = sorted({name for inner in nested_codes(code) for name in inner.co_names})
             named += [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+        self.reach.codes.update(objects.annotating_code(function))
         about = (code, module and portable_name(module), function.__name__, objects.annotations(function))
         return f"function({self._join(about)},{self._pairs(named)}){values.dynamo_treatment(function)}"
 

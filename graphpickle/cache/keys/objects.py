@@ -11,7 +11,7 @@ import threading
 import weakref
 from _abc import _get_dump
 from collections.abc import Mapping
-from types import BuiltinFunctionType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy
@@ -126,6 +126,12 @@ def annotation_table(owner: type | FunctionType) -> dict[str, Any]:
     else:
         table = None if isinstance(owner, type) else owner.__annotations__
     return table if isinstance(table, dict) else {}
+
+
+def annotating_code(owner: type | FunctionType) -> list[CodeType]:
+    """From Python 3.14, what evaluates the annotations on first use. Describing them covers it."""
+    annotate = vars(owner).get("__annotate_func__") if isinstance(owner, type) else getattr(owner, "__annotate__", None)
+    return [annotate.__code__] if type(annotate) is FunctionType else []
 
 
 def class_settings(cls: type) -> dict[str, Any]:
