@@ -49,7 +49,8 @@ def program_on_tensors(module, args, kwargs):
 
 
 def is_unpredictable(operator):
-    is_uninitialized = "empty" in str(operator) or "resize" in str(operator)
+    # For an empty batch, torch's own multilabel_margin_loss never writes its result.
+    is_uninitialized = any(name in str(operator) for name in ("empty", "resize", "multilabel_margin_loss"))
     return is_uninitialized or torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
 
 

@@ -220,7 +220,7 @@ def test_an_emulated_older_processor_runs_its_own_kernels_and_not_this_ones(mode
 
 
 LARGE_LLAMA = """
-    import json, resource, sys, torch, transformers, graphpickle
+    import json, re, sys, torch, transformers, graphpickle
     from tests.compiled.test_gpu_targets import Wrapper
 
     config = transformers.LlamaConfig(use_cache=False)
@@ -231,7 +231,9 @@ LARGE_LLAMA = """
     rotary = type(model.model.model.rotary_emb)(config).to(torch.bfloat16)
     program.constants.update(rotary.named_buffers("model.model.rotary_emb"))
     graphpickle.dump(graphpickle.compile(program, json.loads(sys.argv[1])), sys.argv[2])
-    print(sum(weight.numel() for weight in model.parameters()), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # getrusage() would give the peak of the process that started this one, if that is higher.
+    peak = re.search(r"VmHWM:\\s*([0-9]+)", open("/proc/self/status").read())[1]
+    print(sum(weight.numel() for weight in model.parameters()), peak)
 """
 
 
