@@ -97,6 +97,15 @@ REFUSED = {
             ("fixed_dict", "_all_weights", ("list", ("list", None)), "num_layers", ("const", 1 << 60)),
         )
     ),
+    "a tensor as the names of recurrent weights": lambda: adding(
+        (
+            "module_state",
+            MODULE,
+            None,
+            ("fixed_dict", "_all_weights", ("list", ("list", "w")), "_flat_weights_names", -1),
+        ),
+        to=torch.ones(1),
+    ),
     "a class for each entry": lambda: adding(*[fresh("parametrized", MODULE) for _ in range(20_000)]),
     "one tree hashed often": lambda: adding(*[fresh("set", HUGE_TREE) for _ in range(10_000)]),
     "colliding keys": lambda: adding(

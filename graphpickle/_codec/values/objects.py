@@ -367,7 +367,7 @@ def set_state(instance: Any, state: object) -> None:
     """torch's own __setstate__ methods only read their state, so what they miss is the payload's fault."""
     try:
         instance.__setstate__(state)
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         if getattr(type(instance).__setstate__, "__module__", "").partition(".")[0] != "torch":
             raise
         with refusal_of(f"the state of a {type(instance).__qualname__}", type(error)):
