@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import os
 import runpy
 
 import pytest
@@ -225,3 +226,22 @@ def test_the_command_checks_a_cache_or_a_pack_and_lists_what_is_in_it(restart, t
     assert main(["cache", "list", cache.location, "--json"]) == 0 and "Net([4]) on " in capsys.readouterr().out
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.14.9"))
     assert main(["cache", "check", pack]) == 1 and "torch version" in capsys.readouterr().out
+
+
+READERS = {
+    "getenv": lambda x: x * int(os.getenv("FLEET_SCALE", "2")),
+    "get": lambda x: x * int(os.environ.get("FLEET_ABSENT", "2")),
+    "item": lambda x: x * int(os.environ["FLEET_SCALE"]),
+    "membership": lambda x: x * (1 + ("FLEET_SCALE" in os.environ)),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_reading_one_variable_leaves_the_rest_of_the_environment_out_of_the_key(reader, restart, monkeypatch):
+    monkeypatch.setenv("FLEET_SCALE", "2")
+    for host, expected in [("builder", (0, 1)), ("server", (1, 0))]:
+        monkeypatch.setenv("HOSTNAME", host)
+        monkeypatch.setenv(f"ONLY_ON_{host}", "1")
+        cache = restart()
+        assert torch.equal(cache.compile(READERS[reader], backend="eager")(X), X * 2)
+        assert counts(cache) == expected, cache.explain_miss()

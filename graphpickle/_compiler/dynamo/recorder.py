@@ -6,6 +6,7 @@ wraps, guarded or not, and every string that it holds.
 
 import dataclasses
 import inspect
+import os
 import random
 from collections.abc import Callable
 from types import CodeType, FrameType, ModuleType
@@ -65,6 +66,7 @@ class Recorder:
         self._keywords = frozenset(frame.locals.get(keywords_variable(frame.code) or "", ()))
         self._strings: set[str] = set()
         self._is_popping_several = False
+        self._is_wrapping_environment = False
 
     def listeners(self) -> dict[str, Listener]:
         """By the name of a hook point in `support.py`."""
@@ -141,7 +143,7 @@ class Recorder:
                 self.attempt.order.ends_call(variables["self"], variables["fn"], variables["args"], variables["kwargs"])
 
     def _makes_constant(self, frame: FrameType, event: str, _argument: object) -> None:
-        if event == "call":
+        if event == "call" and not self._is_wrapping_environment:
             value = frame.f_locals["value"]
             if isinstance(value, str | bytes):
                 self._strings.add(
@@ -149,6 +151,9 @@ class Recorder:
                 )
 
     def _wraps(self, frame: FrameType, event: str, tracker: object) -> None:
+        # To read one variable, Dynamo makes a constant of every variable's name. The trace has not used those.
+        if event in ("call", "return") and frame.f_locals["value"] is getattr(os.environ, "_data", self):
+            self._is_wrapping_environment = event == "call"
         if event == "return" and self.attempt:
             builder, value = frame.f_locals["self"], frame.f_locals["value"]
             if builder.tx.output is self.attempt.output:
