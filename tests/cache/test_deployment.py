@@ -46,7 +46,7 @@ def test_uvicorn_serves_from_a_pack_on_a_machine_that_differs(tmp_path, monkeypa
         pytest.skip("changing the user and the host name takes root")
     monkeypatch.setenv("GRAPHPICKLE_CACHE_SECRET", "the fleet's secret")
     built, image, scratch = tmp_path / "built", tmp_path / "image", tmp_path / "scratch"
-    builder = python_environment(PYTHONHASHSEED="1", OMP_NUM_THREADS="1")
+    builder = python_environment(PYTHONHASHSEED="1", OMP_NUM_THREADS="1", CI="true", PT2_COMPILE_ID_PREFIX="build-7")
     subprocess.run([sys.executable, *RUN, "--cache", built, PROGRAMS / "service.py"], env=builder, check=True)
     assert main(["cache", "pack", str(tmp_path / "warm.pack"), str(built)]) == 0
     assert main(["cache", "unpack", str(tmp_path / "warm.pack"), str(image / "cache")]) == 0

@@ -116,6 +116,24 @@ def test_effect_tokens_hit_and_still_raise(folder):
         assert counts(cache) == expected
 
 
+@pytest.mark.slow
+def test_a_custom_operator_that_returns_its_input_is_reported_as_the_server_asks(restart):
+    library = torch.library.Library("like_torch", "FRAGMENT")
+    library.define("same(Tensor x) -> Tensor")
+    library.impl("same", lambda x: x, "CPU")
+    library.impl("same", torch.empty_like, "Meta")
+
+    def function(x):
+        return torch.ops.like_torch.same(x.sin()) + 1
+
+    for compile in (lambda: torch.compile(function), lambda: restart().compile(function)):
+        with torch._functorch.config.patch(error_on_custom_op_aliasing=False), pytest.warns(match="must not also be"):
+            compile()(X)
+    with torch._functorch.config.patch(error_on_custom_op_aliasing=True):
+        with pytest.raises(RuntimeError, match="must not also be"):
+            restart("raise").compile(function)(X)
+
+
 @pytest.mark.filterwarnings("error::graphpickle.MetadataWarning")
 @pytest.mark.parametrize("way", ["compile", "export"])
 @pytest.mark.slow

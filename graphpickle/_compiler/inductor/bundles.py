@@ -26,6 +26,7 @@ from graphpickle._compiler.inductor.runtime import Libraries
 from graphpickle._compiler.introspect import values
 
 _COMMENT = re.compile(r"\s*#.*")
+_CUSTOM_OPERATOR = re.compile(r"torch\.ops\.(?!(aten|prims|inductor|mkl|mkldnn|onednn|quantized)\.)")
 
 
 class EagerGraph(OutputCode):
@@ -212,6 +213,7 @@ def _needs_no_wrapper(entry: Any) -> bool:
         graph.inputs_to_check or graph.mutated_inputs or graph.torchbind_constants or graph.frozen_param_names,
         getattr(graph, "opaque_value_type_classes", None) or graph._wrap_compiled_regions,  # The first is from 2.13.
         torch._functorch.config.functionalize_rng_ops or torch._C._is_any_autocast_enabled(),
+        _CUSTOM_OPERATOR.search(graph.source_code),  # At the first call, the wrapper checks what these return.
     )
     return not any(reasons)
 

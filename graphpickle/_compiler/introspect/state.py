@@ -41,10 +41,14 @@ _IRRELEVANT_SETTING = re.compile(
     r"|^(fx_graph_cache|enable_autograd_cache|force_disable_caches|verbose|job_id|pgo_extra_\w+)$|remote_cache|remote_autograd_cache|_dir$"
     r"|^(skipfiles_inline|_autograd_backward_strict|cpp\.cxx$|cuda\.cuda_cxx$|error_on_recompile$)"
     r"|(recompile|cache_size)_limit"
+    r"|^(pt2_compile_id_prefix|cprofile|extended_debug_\w+|print_specializations|verbose_progress)$|_logpath$"
+    r"|^error_on_custom_op_aliasing$"  # It is read at the first call, and is on wherever the variable CI is set.
 )
 # The compilers read some variables directly, not through their configs.
 _COMPILER_VARIABLE = re.compile(r"(TORCHDYNAMO|TORCHINDUCTOR|TRITON)_\w+|TORCH_CUDA_ARCH_LIST")
-_IRRELEVANT_VARIABLE = re.compile(r"CACHE|_DIR|HOME|PATH|THREADS|WORKER|VERBOSE|PRINT|_LOG|DUMP|REPRO|EXTENDED_")
+_IRRELEVANT_VARIABLE = re.compile(
+    r"CACHE|_DIR|HOME|PATH|THREADS|WORKER|VERBOSE|PRINT|_LOG|DUMP|REPRO|EXTENDED_|ERROR_ON_CUSTOM_OP"
+)
 _PRECISION_FLAGS = (
     ("generic", "all"),
     *(("cuda", operator) for operator in ("all", "matmul", "conv", "rnn")),
