@@ -7,11 +7,15 @@ profilers alone. Most of what a trace runs is torch's own code, about which the 
 import abc
 import contextlib
 import cProfile
+import dis
+import io
+import random
+import socket
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 from graphpickle._compiler import Bypass
@@ -29,12 +33,15 @@ answering_themselves: dict[int, object] = {}
 
 _TOOL = 4  # Python gives 0, 1, 2 and 5 to debuggers, coverage, profilers and optimizers.
 _UNHEARD = (FunctionType, type, abc.ABCMeta)  # Calling one of these is no "c_call".
+_OUTSIDE_METHODS = {
+    name for cls in (io.TextIOWrapper, io.BufferedRandom, socket.socket, random.Random) for name in dir(cls)
+}.difference(dir(object))
 _monitoring: Any = getattr(sys, "monitoring", None)
 _hooks: dict[int, Listener | None] = {}
 """By thread. None for one whose hook is paused."""
 _monitored: dict[int, CodeType] = {}
 """The code that has started under a hook, and whose returns and calls of C functions are therefore reported too."""
-_native_only: dict[int, tuple[CodeType, Callable[[Any], bool], set[str]]] = {}
+_native_only: dict[int, tuple[CodeType, Callable[[Any], bool], dict[int, dis.Instruction]]] = {}
 """See `only_native_calls`. The start of such code is not reported, so this is never emptied."""
 _starts_only: dict[int, CodeType] = {}
 _questions: dict[int, CodeType] = {}
@@ -54,14 +61,25 @@ def _add(code: CodeType, table: dict[int, object]) -> None:
     table[number] = weakref.ref(code, lambda _: table.pop(number, None))
 
 
-def only_native_calls(frame: FrameType, is_harmless: Callable[[Any], bool]) -> None:
+def only_native_calls(code: CodeType, is_harmless: Callable[[Any], bool]) -> None:
     """Declare that hooks need only the calls that some code of the toolchain makes to C, other than harmless ones."""
-    code = frame.f_code
     if USES_MONITORING and id(code) not in _native_only:
-        # A class may be imported under another name than its own, as `weakref.ref` is.
-        classes = [found for found in map(frame.f_globals.get, code.co_names) if type(found) is type]
-        _native_only[id(code)] = code, is_harmless, {*code.co_names, *(cls.__name__ for cls in classes)}
+        _native_only[id(code)] = code, is_harmless, _named_callees(code)
         _monitor(code, True)
+
+
+def _named_callees(code: CodeType) -> dict[int, dis.Instruction]:
+    """By the offset of each call of a global or an attribute, the instruction that loads it."""
+    found, latest = {}, dict[object, dis.Instruction]()
+    for instruction in dis.get_instructions(code):
+        place: Any = getattr(instruction, "positions", None)
+        if place.col_offset is None or instruction.opname in ("PUSH_NULL", "KW_NAMES", "LOAD_CONST"):
+            continue
+        start = place.lineno, place.col_offset  # A call starts where its callee does.
+        callee, latest[start] = latest.get(start), instruction
+        if callee and callee.opname in ("LOAD_GLOBAL", "LOAD_ATTR") and instruction.opname.startswith("CALL"):
+            found[instruction.offset] = callee
+    return found
 
 
 def only_starts(code: CodeType) -> None:
@@ -169,17 +187,21 @@ def _unwinds(code: CodeType, _offset: int, _error: object) -> None:
         hook(sys._getframe(1), "return", None)
 
 
-def _calls(code: CodeType, _offset: int, callee: Any, first: object) -> object:
+def _calls(code: CodeType, offset: int, callee: Any, first: object) -> object:
     if type(callee) is MethodType:
         callee, first = callee.__func__, callee.__self__
     if type(callee) is MethodDescriptorType and issubclass(type(first), callee.__objclass__):
         callee = callee.__get__(first, type(first))
     is_native = issubclass(type(callee), BuiltinFunctionType)
     if declared := _native_only.get(id(code)):
-        _, is_harmless, names = declared
+        _, is_harmless, callees = declared
         if is_harmless(callee) if is_native else type(callee) in _UNHEARD:
-            # An instruction that calls it by name will call nothing else, unlike one that calls an argument.
-            return _monitoring.DISABLE if callee.__name__ in names else None
+            return _monitoring.DISABLE if offset in callees and _stays_harmless(callees[offset], callee) else None
     if is_native and (hook := _hooks.get(threading.get_ident())):
         hook(sys._getframe(1), "c_call", callee)
     return None
+
+
+def _stays_harmless(load: dis.Instruction, callee: Any) -> bool:
+    """A global is the same at each call. A method is that of whatever the code is given, which may be a file next."""
+    return load.opname == "LOAD_GLOBAL" or (load.argval == callee.__name__ and load.argval not in _OUTSIDE_METHODS)

@@ -222,11 +222,11 @@ class Watcher:
         if _OTHER_THREADS.fullmatch(f"{module}:{code.co_name}"):
             return self._in_threading
         if tracers.may_read_elements(module):
-            profiling.only_native_calls(frame, tracers.never_reads_elements)
+            profiling.only_native_calls(code, tracers.never_reads_elements)
             return self._in_tensor_method
         if not is_library(frame) or package_of(module) in _QUIET_LIBRARIES:
             return None
-        profiling.only_native_calls(frame, _is_pure)
+        profiling.only_native_calls(code, _is_pure)
         return self._in_library
 
     def _in_users_code(self, frame: FrameType, event: str, argument: Any) -> None:
