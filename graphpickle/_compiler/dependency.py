@@ -51,13 +51,21 @@ class SetOrder(NamedTuple):
     text: str
 
 
+class NativeCode(NamedTuple):
+    """A function, class or object of an extension from outside the toolchain. No hook hears all its uses."""
+
+    labels: tuple[str, ...]
+    """As for a SetOrder."""
+    module: str
+
+
 @dataclasses.dataclass
 class Reach:
     """What a description met besides plain values. Its lists have the same order in every process."""
 
     codes: set[CodeType] = dataclasses.field(default_factory=set)
     left_out: list[object] = dataclasses.field(default_factory=list)
-    """What counts only if the trace used it: tensors' elements, loggers' levels, checkpoints' names and SetOrders."""
+    """What counts only if the trace used it: tensors, loggers, checkpoints' names, SetOrders and NativeCode."""
     objects: list[object] = dataclasses.field(default_factory=list)
     """Those that a program can tell apart with `is`."""
     docstrings: set[str] = dataclasses.field(default_factory=set)

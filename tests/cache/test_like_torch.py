@@ -129,9 +129,9 @@ def test_a_custom_operator_that_returns_its_input_is_reported_as_the_server_asks
     for compile in (lambda: torch.compile(function), lambda: restart().compile(function)):
         with torch._functorch.config.patch(error_on_custom_op_aliasing=False), pytest.warns(match="must not also be"):
             compile()(X)
-    with torch._functorch.config.patch(error_on_custom_op_aliasing=True):
-        with pytest.raises(RuntimeError, match="must not also be"):
-            restart("raise").compile(function)(X)
+    raises = pytest.raises(RuntimeError, match="must not also be")
+    with torch._functorch.config.patch(error_on_custom_op_aliasing=True), raises:
+        restart("raise").compile(function)(X)
 
 
 @pytest.mark.filterwarnings("error::graphpickle.MetadataWarning")

@@ -49,8 +49,17 @@ def is_custom(name: str) -> bool:
 
 def has_native_kernels(name: str) -> bool:
     """Whether C++ outside torch has registered anything for an operator."""
-    files = [file for overload in _overloads(name) for file in _registrations(overload).values()]
-    return any(not file.endswith(".py") and not _is_torchs(file) and not file.startswith("<") for file in files)
+    return bool(_native_keys(name))
+
+
+def is_native_composite(name: str) -> bool:
+    """Whether tracing runs the real body of an operator, and that body is C++ from outside torch."""
+    return "CompositeImplicitAutograd" in _native_keys(name)
+
+
+def _native_keys(name: str) -> set[str]:
+    found = [pair for overload in _overloads(name) for pair in _registrations(overload).items()]
+    return {key for key, file in found if not (file.endswith(".py") or _is_torchs(file) or file.startswith("<"))}
 
 
 def custom_names(is_wanted: Callable[[str, str], bool]) -> list[str]:

@@ -14,7 +14,7 @@ import torch
 
 from graphpickle._compiler import Bypass
 from graphpickle._compiler import trace_log as events
-from graphpickle._compiler.dependency import Dependency, Reach, SetOrder
+from graphpickle._compiler.dependency import Dependency, NativeCode, Reach, SetOrder
 from graphpickle._compiler.introspect import operators, ranks, state, tracers, values
 from graphpickle._compiler.introspect.origins import (
     OWN_FOLDER,
@@ -91,6 +91,9 @@ class Trace:
     def has_any(self, words: Iterable[str]) -> bool:
         return any(word in self.words for word in words)
 
+    def computes_names(self) -> bool:
+        return any(not is_installed(code.co_filename) and _COMPUTES_NAMES & set(code.co_names) for code in self.ran)
+
     def uses_device_index(self) -> bool:
         has_literal = any(map(_DEVICE_WITH_INDEX.fullmatch, self.constants | self.computed))
         # What code that really ran does with a device cannot be seen.
@@ -164,6 +167,8 @@ def derive(
         [*map(id, reach().objects), *observer.describe.names]
     ):
         raise Bypass("a library looks up an object by its id(), which differs by process")
+    if not may_be_partial:
+        _refuse_unseen_files(trace, reach())
     add(_remembered_answers(trace, reach()))
     add(_undescribed_code(trace, reach()))
     add(_packages(trace, reach()))
@@ -200,6 +205,26 @@ def _refuse_what_no_key_covers(trace: Trace, observer: Observer) -> None:
         before = observer(dependency)
         if afterwards(dependency) != before and not on.is_loaded_on_use(dependency):
             raise Bypass(f"its trace changes the {manifests.explain(dependency, trace.words)}, which a hit would not")
+
+
+def _refuse_unseen_files(trace: Trace, reach: Reach) -> None:
+    """Which files native code reads cannot be seen, so a trace must not have run any that could."""
+    modules = {event.module for event in trace.log.of(events.CalledNative)}
+    for item in reach.left_out if trace.ran_code else ():
+        if isinstance(item, NativeCode) and (not item.labels or trace.has_any(item.labels) or trace.computes_names()):
+            modules.add(item.module)
+    packages = {package_of(name) for name in modules if not is_toolchain(name) and not _only_computes(name)}
+    files = [str(sys.modules[name].__file__) for package in packages for name in native.extensions_in(package)]
+    called = {event.name for event in trace.log.of(events.CalledOperator)}
+    for name in filter(operators.is_native_composite, filter(operators.is_custom, called)):
+        files += map(native.loaded_files().__getitem__, native.libraries_naming(name))
+    for file in filter(native.can_read_files, sorted(files)):
+        raise Bypass(f"the traced code can run {os.path.basename(file)}, native code that may read files")
+
+
+def _only_computes(module: str) -> bool:
+    """pydantic's validators have the means to read files, as all code in Rust has, and never use them."""
+    return package_of(module) == "pydantic_core" and not is_users(sys.modules.get("pydantic_core"))
 
 
 def _imports(trace: Trace) -> Iterator[Dependency]:
@@ -326,9 +351,7 @@ def _left_out(
     # A constant that the trace made, as `torch.tensor([...])` does, may hold elements that C++ has read.
     is_made = bool(bound) and bool(bound.difference(map(_memory_of, tensors)))
     reads_elements = is_made or bool(trace.log.of(events.ReadElements)) or tracers.suspends_tracing(trace.names)
-    computes_names = any(
-        not is_installed(code.co_filename) and _COMPUTES_NAMES & set(code.co_names) for code in trace.ran
-    )
+    computes_names = trace.computes_names()
     labels = {item.labels for item in itertools.chain(*left_out.values()) if isinstance(item, SetOrder)}
 
     def may_iterate(path: tuple[str, ...]) -> bool:
@@ -342,6 +365,8 @@ def _left_out(
             return trace.ran_code and (reads_elements or _memory_of(item) not in bound)
         if isinstance(item, SetOrder):
             return item.labels in iterated
+        if isinstance(item, NativeCode):
+            return False
         return trace.has_any(CHECKPOINT_NAMES if isinstance(item, CheckpointName) else _READS_LOG_LEVEL)
 
     for holder, items in left_out.items():

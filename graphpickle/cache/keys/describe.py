@@ -21,7 +21,7 @@ import sympy
 import torch
 
 from graphpickle._compiler import Bypass
-from graphpickle._compiler.dependency import Reach, SetOrder
+from graphpickle._compiler.dependency import NativeCode, Reach, SetOrder
 from graphpickle._compiler.introspect import patches, state, values
 from graphpickle._compiler.introspect.origins import (
     OWN_FOLDER,
@@ -150,7 +150,8 @@ class _Walk:
         self.reach = Reach()
         self._names, self._labels = names, labels
         self._seen: MutableMapping[int, tuple[int, object]] = {}
-        self._sets_within: dict[int, list[SetOrder]] = {}
+        self._labelled_within: dict[int, list[SetOrder | NativeCode]] = {}
+        self._extensions: dict[int, list[str]] = {}
 
     def text(self, value: Any) -> str:
         if type(value) is FunctionType:
@@ -162,14 +163,14 @@ class _Walk:
             return _scalar(value)
         if kind in (tuple, torch.Size):  # Whether equal tuples are one object is an accident.
             return f"{kind.__name__}({self._join(value)})"
+        self._note_native_code(value, kind)
         if issubclass(kind, type):
-            self.classes.append(value)
-            return f"class {portable_name(value.__module__)}.{value.__qualname__}"
+            return self._class_name(value)
         if id(value) in self._names:
             return self._names[id(value)]
         if id(value) in self._seen:
-            within = self._sets_within.get(id(value), ())
-            self.reach.left_out += [SetOrder(self._labels + order.labels, order.text) for order in within]
+            within = self._labelled_within.get(id(value), ())
+            self.reach.left_out += [item._replace(labels=self._labels + item.labels) for item in within]
             return f"@{self._seen[id(value)][0]}"
         if len(self._seen) > MAX_VALUES:
             raise Bypass(f"the trace can read over {MAX_VALUES:,} objects")
@@ -179,10 +180,10 @@ class _Walk:
         before = len(self.reach.left_out)
         text = self._compound(value, kind)
         if kind in _CONTAINERS:  # It may be met again under another label.
-            found = [item for item in self.reach.left_out[before:] if isinstance(item, SetOrder)]
+            found = [item for item in self.reach.left_out[before:] if isinstance(item, SetOrder | NativeCode)]
             depth = len(self._labels)
-            self._sets_within[id(value)] = [
-                SetOrder(labels[depth:], text) for labels, text in found if labels[:depth] == self._labels
+            self._labelled_within[id(value)] = [
+                item._replace(labels=item.labels[depth:]) for item in found if item.labels[:depth] == self._labels
             ]
         return text if len(text) <= _LONGEST_TEXT else f"{kind.__name__} #{digest(text)}"
 
@@ -196,14 +197,33 @@ class _Walk:
                 patched |= objects.class_settings(cls)
             changes = patched or forward or registrations
             return cls.__qualname__ + forward + self._join((patched, registrations)) if changes else ""
-        self.reach.origins.add(str(cls.__module__))
+        self.reach.origins.update([str(cls.__module__), *objects.extensions_behind(cls)])
         if not objects.can_change(cls):
             return ""
         self.reach.docstrings.add(str(vars(cls).get("__doc__")))
         members = objects.class_members(cls) if words is None else objects.members_named_by(words, cls)
         self.reach.codes.update(objects.annotating_code(cls) if "__annotations__" in members else ())
         registered = (registrations, values.tree_registration(cls), values.dynamo_treatment(cls))
-        return digest(self._join((cls, cls.__bases__, type(cls), members, *registered)))
+        lineage = ",".join(map(self._class_name, (cls, *cls.__bases__, type(cls))))
+        text = digest(lineage + self._join((members, *registered)))
+        if objects.is_native(cls):  # Its methods are used only through the class or an instance, which are noted.
+            self.reach.left_out = [item for item in self.reach.left_out if not isinstance(item, NativeCode)]
+        return text
+
+    def _class_name(self, cls: type) -> str:
+        self.classes.append(cls)
+        return f"class {portable_name(cls.__module__)}.{cls.__qualname__}"
+
+    def _note_native_code(self, value: Any, kind: type) -> None:
+        cls = value if issubclass(kind, type) else kind
+        if id(cls) not in self._extensions:
+            self._extensions[id(cls)] = objects.extensions_behind(cls)
+        modules = self._extensions[id(cls)]
+        if kind is BuiltinFunctionType or (modules and callable(value)):  # Functions share a class, and not a module.
+            module = getattr(value, "__module__", None)
+            modules = [*modules, module] if module and not is_toolchain(module) else modules
+        for module in modules:
+            self.reach.left_out.append(NativeCode(self._labels, module))
 
     def _compound(self, value: Any, kind: type) -> str:
         if kind is FunctionType:
@@ -258,7 +278,7 @@ class _Walk:
         else:
             content = ""
         self.reach.left_out += take_checkpoint_names(kind, fields)
-        return f"{self.text(kind)}({content}; {self._pairs(fields.items())})"
+        return f"{self._class_name(kind)}({content}; {self._pairs(fields.items())})"
 
     def _items(self, container: Any) -> str:
         if isinstance(container, set | frozenset):

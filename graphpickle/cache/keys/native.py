@@ -1,5 +1,6 @@
 """Identifying native code: extension modules, and libraries that register operators."""
 
+import builtins
 import functools
 import hashlib
 import importlib.machinery
@@ -8,6 +9,7 @@ import os
 import re
 import struct
 import sys
+import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,12 +19,19 @@ from graphpickle._compiler.introspect.origins import TORCH_FOLDER, digest, is_in
 
 _ELF_64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 _NOTE, _DYNAMIC, _DYNAMIC_SYMBOLS = 7, 6, 11  # types of section
-_NEEDED, _BUILD_ID = 1, 3
+_NEEDED, _BUILD_ID, _UNDEFINED = 1, 3, 0
+_FILE_CALL = re.compile(
+    rb"(__)?(f?open(at)?|freopen|opendir|scandir|glob|mmap|p?readv?|fread|fgetc|fgets|recv(from|msg)?|popen|system"
+    rb"|[lf]?x?stat(at|x)?|f?access(at)?|readlink(at)?|realpath)(64)?(_2|_chk)?"
+    rb"|_Z.*(basic_(i?fstream|filebuf)|filesystem).*"
+)
+_GPU_TOOLKIT = re.compile(r"lib(cudart|cublas|cudnn|nccl|nvrtc|amdhip)")  # These read the driver's files.
 _REGISTERS_OPERATORS = re.compile(rb"5torch7Library|torch_library_(impl|def)|3c1017RegisterOperators")
 _VARIABLE_NAME = re.compile(rb"[A-Z][A-Z0-9_]{2,}(?=\0)")
 # Every image has its own build of these, and Python and torch run on them too.
 _RUNTIME = re.compile(r"(ld-linux|lib(c|m|dl|rt|pthread|util|gcc_s|stdc\+\+|gomp|python|cuda|nv|torch|c10))[-._\d]")
 _EXECUTABLE = re.compile(rb" r-xp [^/\n]*(/.*)")
+_PYTHONS_CLASSES = frozenset(map(id, (*vars(builtins).values(), *vars(types).values())))
 _MAPS = Path("/proc/self/maps")
 
 
@@ -44,23 +53,36 @@ def extensions_in(package: str) -> list[str]:
     return sorted(name for name in names if is_extension(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
 
 
+def module_of(cls: type) -> str:
+    """That of a class written in C. One that names no module, as PyO3's need not, claims to be a builtin."""
+    if cls.__module__ == "builtins" and id(cls) not in _PYTHONS_CLASSES:
+        for name, module in sorted(sys.modules.items()):
+            scope = getattr(module, "__dict__", {})
+            if scope.get(cls.__name__) is cls and is_extension(scope.get("__file__")):
+                return name
+    return str(cls.__module__)
+
+
 def loaded_files() -> dict[str, str]:
     """The shared libraries of this process other than torch's, by file name. Empty where Linux does not list them."""
     files = set(map(os.fsdecode, _EXECUTABLE.findall(_MAPS.read_bytes()))) if _MAPS.exists() else set()
     return {os.path.basename(file): file for file in sorted(files) if not file.startswith(TORCH_FOLDER)}
 
 
-def reads_so_far() -> int:
-    """How many `read` system calls this thread has made. 0 where Linux does not count them."""
-    try:
-        with open("/proc/thread-self/io", "rb", buffering=0) as counts:
-            return int(counts.read(4096).split()[5])
-    except OSError:
-        return 0
-
-
 def identity_of(file: str) -> str:
     """A hash of a library, of those that it links to, and of the environment variables that they may read."""
+    found = _with_linked(file)
+    variables = {name for path, library in found.items() if library.reads_environment for name in _variable_names(path)}
+    environment = sorted((name, value) for name, value in os.environ.items() if name in variables)
+    return "#" + digest(repr((sorted(library.identity for library in found.values()), environment)))
+
+
+def can_read_files(file: str) -> bool:
+    """Whether a library, or one that it links to, has the means to. Nothing shows whether a call makes use of them."""
+    return any(_has_file_calls(path) for path in _with_linked(file) if not _GPU_TOOLKIT.match(os.path.basename(path)))
+
+
+def _with_linked(file: str) -> dict[str, Library]:
     loaded, pending, found = loaded_files(), [file], {}
     if f"{os.path.basename(file)} (deleted)" in loaded:
         raise Bypass(f"{os.path.basename(file)} has been replaced since it was loaded")
@@ -71,9 +93,7 @@ def identity_of(file: str) -> str:
             # The name that is needed may be that of a link, such as libz.so.1 for libz.so.1.3.
             matches = [path for base, path in loaded.items() if base.startswith(name) and not _RUNTIME.match(name)]
             pending += [path for path in matches if path not in found]
-    variables = {name for path, library in found.items() if library.reads_environment for name in _variable_names(path)}
-    environment = sorted((name, value) for name, value in os.environ.items() if name in variables)
-    return "#" + digest(repr((sorted(library.identity for library in found.values()), environment)))
+    return found
 
 
 def users_operator_libraries() -> dict[str, str]:
@@ -116,6 +136,25 @@ def _read(file: str) -> Library:
                 needs += [os.fsdecode(names[at : names.index(b"\0", at)]) for tag, at in rows if tag == _NEEDED]
         identity = build_id or hashlib.sha256(content).hexdigest()
     return Library(identity, tuple(needs), bool(_REGISTERS_OPERATORS.search(names)), b"getenv\0" in names)
+
+
+@functools.cache
+def _has_file_calls(file: str) -> bool:
+    with _mapped(file) as content:
+        # Cython's code reaches Python's own `open` without any symbol.
+        if content[:6] != _ELF_64_LITTLE_ENDIAN or content.find(b"cython_runtime") >= 0:
+            return True
+        return any(map(_FILE_CALL.fullmatch, _imported_symbols(content)))
+
+
+def _imported_symbols(content: mmap.mmap) -> Iterator[bytes]:
+    sections = list(_sections(content))
+    for kind, start, size, link in sections:
+        if kind == _DYNAMIC_SYMBOLS:
+            names = sections[link][1]
+            for name, section in struct.iter_unpack("<I2xH16x", content[start : start + size]):
+                if section == _UNDEFINED:
+                    yield content[names + name : content.find(b"\0", names + name)]
 
 
 def _sections(content: mmap.mmap) -> Iterator[tuple[int, int, int, int]]:

@@ -21,6 +21,7 @@ from graphpickle._compiler import Bypass
 from graphpickle._compiler.introspect import values
 from graphpickle._compiler.introspect.origins import is_toolchain, package_of, portable_name, portable_text, scope_of
 from graphpickle._compiler.words import Words
+from graphpickle.cache.keys import native
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _PLAIN_DATA = (bool, int, float, str, bytes, tuple, list, dict, set, frozenset, type(None), torch.dtype)
@@ -190,15 +191,21 @@ def _name(cls: type) -> str:
 
 
 def has_native_state(kind: type) -> bool:
-    return any(map(_is_native, kind.__mro__[:-1]))
+    return any(map(is_native, kind.__mro__[:-1]))
 
 
-def _is_native(cls: type) -> bool:
+def is_native(cls: type) -> bool:
     if cls.__module__ == "typing":
         return False
     static = cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE
     new = vars(cls).get("__new__")
     return bool(static) or (isinstance(new, BuiltinFunctionType) and new.__self__ is cls)
+
+
+def extensions_behind(cls: type) -> list[str]:
+    """The modules outside the toolchain that define a class or its bases in C."""
+    modules = [native.module_of(base) for base in cls.__mro__[:-1] if is_native(base)]
+    return [module for module in modules if not is_toolchain(module)]
 
 
 def native_state(value: Any) -> object:

@@ -28,13 +28,12 @@ from graphpickle._compiler.dynamo.recorder import Listener
 from graphpickle._compiler.introspect import ranks, state, tracers, values
 from graphpickle._compiler.introspect.origins import (
     is_installed,
-    is_toolchain,
     is_toolchain_scope,
     package_of,
     registered_name,
 )
 from graphpickle._compiler.introspect.repeats import Repeats
-from graphpickle.cache.keys import dependencies, native, profiling, questions
+from graphpickle.cache.keys import dependencies, profiling, questions
 from graphpickle.cache.keys.callers import is_incidental, is_library, is_tracer, stack
 from graphpickle.cache.keys.entries import keep_nobody_waiting
 from graphpickle.cache.keys.globals import GlobalsReader
@@ -74,8 +73,6 @@ class Watcher:
         self._users_calls = 0
         self._started: float | None = None
         self._repeats: Repeats | None = None
-        self._native_call: tuple[str, int] | None = None
-        """The module of an extension's function that was just called, and the count of reads before the call."""
 
     @contextlib.contextmanager
     def watching(self, listeners: Mapping[str, Listener] | None = None) -> Iterator[None]:
@@ -172,17 +169,10 @@ class Watcher:
 
     def _tell(self, frame: FrameType, event: str, argument: object) -> None:
         try:
-            if self._native_call:
-                self._ends_native_call(*self._native_call)
             self._listeners.get(id(frame.f_code), self._meet)(frame, event, argument)
         except Exception as error:  # It must not surface inside the traced code.
             self._refuse(reason_for(error))
             self._ignored.add(id(frame.f_code))
-
-    def _ends_native_call(self, module: str, reads_before: int) -> None:
-        self._native_call = None
-        if native.reads_so_far() > reads_before + 1:  # Counting is itself a read.
-            self._refuse(f"native code in {module} reads a file or a socket")
 
     def _meet(self, frame: FrameType, event: str, argument: object) -> None:
         code = frame.f_code
@@ -254,7 +244,6 @@ class Watcher:
                     self._calls_outside(argument, module)
             elif package_of(module) not in sys.stdlib_module_names:
                 self.log.append(events.CalledNative(module))
-                self._native_call = None if is_toolchain(module) else (module, native.reads_so_far())
 
     def _is_tracers_own(self, frame: FrameType) -> bool:
         """Whether this is code that the toolchain has generated for itself, such as a guard or a named tuple's."""
