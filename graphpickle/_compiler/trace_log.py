@@ -111,7 +111,7 @@ class SearchedModules(NamedTuple):
 
 
 class TookId(NamedTuple):
-    """An installed library called `id`, as libraries do to tell which objects they have already met."""
+    """The traced code used `id` as a key, as libraries do to tell which objects they have already met."""
 
 
 class IteratedSet(NamedTuple):

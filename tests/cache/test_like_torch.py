@@ -65,6 +65,11 @@ def test_an_unrelated_compile_spoils_no_variant(folder):
     assert counts(cache) == (1, 1), cache.explain_miss()
 
 
+def test_the_eager_backend_compiles_within_vmap(restart):
+    with restart().activate():
+        assert torch.equal(torch.vmap(torch.compile(sine, backend="eager", fullgraph=True))(X), X.sin())
+
+
 def test_a_hit_counts_towards_making_a_size_dynamic(cache):
     for length in (3, 4, 5, 6, 7):
         fast = cache.compile(sine, backend="eager")

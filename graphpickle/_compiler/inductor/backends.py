@@ -134,11 +134,13 @@ class BackendStandIn:
     """What Dynamo asks of a backend besides calling it."""
 
     # Dynamo copies a backend's `__dict__` into a wrapper of its own, which pickles with a compiled module.
-    __slots__ = ("__name__", "__weakref__", "_compiler", "compiler_name", "reset")
+    __slots__ = ("__dict__", "__name__", "__weakref__", "_compiler", "compiler_name", "reset")
 
     def __init__(self, backend: Backend) -> None:
         self.compiler_name = self.__name__ = backend.compiler.compiler_name
         self.reset, self._compiler = backend.compiler.reset, backend.compiler
+        if backend.name == "eager":  # Dynamo traces within a function transform only for a backend with this.
+            self.compiler_fn = backend.compiler.compiler_fn
 
     @contextlib.contextmanager
     def resolving(self) -> Iterator[None]:

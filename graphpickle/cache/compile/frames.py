@@ -231,6 +231,7 @@ class FrameTask(Task[Outcome]):
             stored = portable_bytecode(code, frame.code, attempt, aliases)
         unguarded = list(translator.unguarded(trace.names))
         if code is not None and attempt.order.ids:  # They may have served as keys, but must not outlive the trace.
+            log.append(events.TookId())
             kept = repr((guards, unguarded, _constants(stored)))
             unguarded += [events.Refused(USES_IDS) for number in attempt.order.ids if str(number) in kept]
         self._preparations = [step.renamed(aliases.replaced_in) for step in self._recorder.preparations]

@@ -163,11 +163,10 @@ def derive(
     while count != len(found):  # Describing what a description only named may name more.
         count = len(found)
         add(_reached(trace, reach()))
-    if trace.log.of(events.TookId) and not reach().addresses.isdisjoint(
-        [*map(id, reach().objects), *observer.describe.names]
-    ):
-        raise Bypass("a library looks up an object by its id(), which differs by process")
     if not may_be_partial:
+        # Whether or not the two were equal, they may be for another object with the same description.
+        if trace.log.of(events.TookId) and native.has_address(reach().addresses):
+            raise Bypass("the traced code may compare an id() with one that it was given, and these differ by process")
         _refuse_unseen_files(trace, reach())
     add(_remembered_answers(trace, reach()))
     add(_undescribed_code(trace, reach()))

@@ -32,6 +32,7 @@ _VARIABLE_NAME = re.compile(rb"[A-Z][A-Z0-9_]{2,}(?=\0)")
 _RUNTIME = re.compile(r"(ld-linux|lib(c|m|dl|rt|pthread|util|gcc_s|stdc\+\+|gomp|python|cuda|nv|torch|c10))[-._\d]")
 _EXECUTABLE = re.compile(rb" r-xp [^/\n]*(/.*)")
 _PYTHONS_CLASSES = frozenset(map(id, (*vars(builtins).values(), *vars(types).values())))
+_WRITABLE = re.compile(rb"^(\w+)-(\w+) rw", re.MULTILINE)
 _MAPS = Path("/proc/self/maps")
 
 
@@ -67,6 +68,14 @@ def loaded_files() -> dict[str, str]:
     """The shared libraries of this process other than torch's, by file name. Empty where Linux does not list them."""
     files = set(map(os.fsdecode, _EXECUTABLE.findall(_MAPS.read_bytes()))) if _MAPS.exists() else set()
     return {os.path.basename(file): file for file in sorted(files) if not file.startswith(TORCH_FOLDER)}
+
+
+def has_address(numbers: set[int]) -> bool:
+    """Whether one of these lies in the memory of this process. Where Linux does not list that, any may."""
+    if not numbers or not _MAPS.exists():
+        return bool(numbers)
+    regions = [(int(start, 16), int(end, 16)) for start, end in _WRITABLE.findall(_MAPS.read_bytes())]
+    return any(start <= number < end for start, end in regions for number in numbers)
 
 
 def identity_of(file: str) -> str:
