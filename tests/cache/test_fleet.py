@@ -1,10 +1,13 @@
 """A server hits unless it differs from the builder in what can change a result. One that misses goes on serving."""
 
+import collections
 import enum
 import inspect
 import os
 import runpy
+import typing
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -79,7 +82,53 @@ def constants():
     return torch.compile(function, backend="eager"), (X, Mode.FAST)
 
 
-@pytest.mark.parametrize("program", [methods_that_call_each_other, attention_across_a_break, nested_tensor, constants])
+class Output(typing.NamedTuple):
+    hidden: torch.Tensor
+    mask: torch.Tensor | None = None
+
+
+def named_tuples():
+    Local = collections.namedtuple("Local", "x y")
+    return torch.compile(lambda pair: (Output(pair.x + 1), type(pair)(pair.y * 2, 1)), backend="eager"), (Local(X, X),)
+
+
+def user_dict():
+    class Batch(collections.UserDict):
+        pass
+
+    return torch.compile(lambda x: Batch({"ids": x + 1}).get("ids") * 2, backend="eager"), (X,)
+
+
+def annotated_inner_function():
+    def function(x):
+        def inner(y: typing.Optional[Output], z: list[int] | None, *rest: typing.Tuple[Net, ...]):  # noqa: UP006, UP045
+            return y + 1
+
+        y = x * 2
+        torch._dynamo.graph_break()
+        return inner(y, None), len(repr(inner.__annotations__))
+
+    return torch.compile(function, backend="eager"), (X,)
+
+
+def several_numpy_values():
+    numbers = list(numpy.arange(8))
+    return torch.compile(lambda x, numbers: x * torch.LongTensor(numbers).sum(), backend="eager"), (X, numbers)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        methods_that_call_each_other,
+        attention_across_a_break,
+        nested_tensor,
+        constants,
+        named_tuples,
+        user_dict,
+        annotated_inner_function,
+        several_numpy_values,
+    ],
+)
 def test_a_whole_hit(program, restart, warnings_logged):
     for on_miss in ("build", "raise"):
         with restart(on_miss).activate():

@@ -70,6 +70,20 @@ def test_the_eager_backend_compiles_within_vmap(restart):
         assert torch.equal(torch.vmap(torch.compile(sine, backend="eager", fullgraph=True))(X), X.sin())
 
 
+def test_arguments_are_accepted_where_a_plugin_has_wrapped_torch_compile(cache, monkeypatch):
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile(*args, **kwargs))
+    assert torch.equal(cache.compile(sine, backend="eager")(X), X.sin())
+
+
+def test_a_failed_guard_is_reported_to_guard_fail_fn(restart):
+    failures = []
+    with restart().activate():
+        fast = torch._dynamo.optimize("eager", guard_fail_fn=failures.append)(sine)
+        fast(X), fast(X.double())
+    assert len(failures) == 1 and "dtype" in failures[0].reason
+
+
 def test_a_hit_counts_towards_making_a_size_dynamic(cache):
     for length in (3, 4, 5, 6, 7):
         fast = cache.compile(sine, backend="eager")

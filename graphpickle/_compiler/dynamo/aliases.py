@@ -1,15 +1,17 @@
 """Dynamo adds globals for a trace, whose names hold counters and ids. This finds a source for each, for any process."""
 
 import builtins
+import copyreg
 import enum
 import functools
 import inspect
 import random
 import re
 import sys
+import typing
 import weakref
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from graphpickle._compiler import Bypass
@@ -59,9 +61,22 @@ class Aliases:
             return f"{self.source_of(type(value))}[{value.name!r}]"
         if isinstance(value, enum.Flag):
             return f"{self.source_of(type(value))}({value.value!r})"
+        if type(value) is MethodType and getattr(value.__self__, value.__name__, None) == value:
+            return f"{self.source_of(value.__self__)}.{value.__name__}"  # such as a named tuple's `_make`
+        if type(value) is tuple:
+            return f"({''.join(f'{self.source_of(item)}, ' for item in value)})"
+        if typing.get_origin(value) is not None or type(value) is type(typing.Union):
+            return self._type_hint(value)
         if id(value) not in self._found:
             self._found[id(value)] = _name_of(value) or self._search(value)
         return self._found[id(value)]
+
+    def _type_hint(self, hint: Any) -> str:
+        """Made anew from its parts, as pickle would."""
+        recipe: Any = copyreg.dispatch_table.get(type(hint), type(hint).__reduce__)(hint)
+        if isinstance(recipe, str):
+            return f"module('typing').{recipe}"
+        return f"{self.source_of(recipe[0])}(*{self.source_of(recipe[1])})"
 
     def _search(self, value: object) -> str:
         """Globals of no imported module, such as a GraphModule's, are reached through a function that has them."""
@@ -82,7 +97,7 @@ class Aliases:
                 continue
             source = self.replaced_in(name).removesuffix(".__code__")
             value = self._sources.value(source)
-            yield source, value
+            yield from ((source, value), (f"type({source})", type(value)))
             if inspect.ismethod(value):
                 yield f"{source}.__func__", value.__func__
             for depth, base in enumerate(type(value).__mro__):
@@ -91,10 +106,15 @@ class Aliases:
 
 
 def _name_of(value: object) -> str | None:
-    if type(value) in (int, bool, str, bytes, type(None)):
+    if type(value) in (int, bool, str, bytes, type(None)) or value is ...:
         return f"({value!r})"
+    if value is type(None):
+        return "type(None)"
     if value is vars(builtins):
         return "builtins"
+    if type(value) is dict and (home := getattr(value.get("__spec__"), "name", None)):
+        # Dynamo cannot find the globals of a module that goes by another name, as `collections.abc` does.
+        return f"vars(module({home!r}))" if getattr(sys.modules.get(home), "__dict__", None) is value else None
     if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
         return f"module({portable_name(value.__name__)!r})"
     if isinstance(value, type | FunctionType | BuiltinFunctionType):

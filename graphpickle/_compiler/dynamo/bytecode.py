@@ -168,8 +168,11 @@ def _portable(constant: Any, original: CodeType, attempt: Attempt, added: Aliase
         return Live("G")
     if type(constant) is dict and (name := registered_name(constant)):
         return Live(f"vars(module({portable_name(name)!r}))")
-    if _can_be_copied(constant, {id(value) for value, _ in attempt.wrapped.values()}):
+    programs = {id(value) for value, _ in attempt.wrapped.values()}
+    if _can_be_copied(constant, programs):
         return constant
+    if type(constant) is dict and id(constant) not in programs and "__builtins__" not in constant:
+        return Live(f"dict({added.source_of(tuple(constant.items()))})")  # an inner function's annotations
     if type(constant) is tuple:
         return tuple(_portable(item, original, attempt, added) for item in constant)
     return Live(added.source_of(constant))

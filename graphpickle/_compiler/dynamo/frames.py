@@ -61,7 +61,10 @@ class Converter:
             return trace() if self.fullgraph else Outcome()
         wrapped = Frame(frame, frame_state, trace, self)
         try:
-            return self._convert(wrapped)
+            outcome = self._convert(wrapped)
+            if guards := guards_of(outcome):
+                guards.guard_fail_fn = hooks.guard_fail_fn
+            return outcome
         finally:
             vars(wrapped).clear()  # Whatever still refers to it must not keep the inputs alive.
 

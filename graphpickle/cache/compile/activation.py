@@ -23,6 +23,7 @@ _KNOWN_ARGUMENTS = {
     "recompile_limit",
     "isolate_recompiles",
     "error_on_graph_break",
+    "guard_fail_fn",
 }
 
 

@@ -95,8 +95,9 @@ def _plainly(model: Any, options: Mapping[str, Any]) -> Any:
 def _validate(model: Any, options: Mapping[str, Any]) -> None:
     if not callable(model):
         raise UsageError(f"a {type(model).__name__} cannot be compiled", remedy="Pass a module or a function.")
-    known = list(inspect.signature(torch.compile).parameters)[1:]
-    for name in options.keys() - known:
+    signature = inspect.getfullargspec(inspect.unwrap(torch.compile))
+    known = signature.kwonlyargs
+    for name in options.keys() - known if not signature.varkw else ():  # A plug-in's wrapper may take any.
         raise UsageError(f"torch.compile has no argument {name!r}", remedy=f"It takes {', '.join(known)}.")
     if options.get("mode") is not None and options.get("options") is not None:
         raise UsageError("mode= and options= exclude each other", remedy="Pass one of them.")
