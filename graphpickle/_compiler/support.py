@@ -38,7 +38,7 @@ NAMES = {
     "torch._dynamo.aot_compile_types": "BundledAOTAutogradSerializableCallable SerializableCallable",
     "torch._dynamo.backends.distributed": "DDPOptimizer",
     "torch._dynamo.compiled_autograd": "compiled_autograd_enabled in_compiled_autograd_region",
-    "torch._dynamo.convert_frame": "_compile get_compile_id has_tensor_in_frame output_codes",
+    "torch._dynamo.convert_frame": "_bytecode_hooks _compile get_compile_id has_tensor_in_frame output_codes",
     "torch._dynamo.eval_frame": "_callback_from_stance _stance get_compiler_fn optimize",
     "torch._dynamo.exc": "FailOnRecompileLimitHit RestartAnalysis SkipFrame",
     "torch._dynamo.guards": "GuardManagerType GuardManagerWrapper _get_closure_vars match_on_id_for_tensor",

@@ -111,6 +111,13 @@ def annotated_inner_function():
     return torch.compile(function, backend="eager"), (X,)
 
 
+def local_subclass_of_tensor():
+    class Tagged(torch.Tensor):
+        pass
+
+    return torch.compile(lambda x: x.sin() + 1, backend="eager"), (X.as_subclass(Tagged),)
+
+
 def several_numpy_values():
     numbers = list(numpy.arange(8))
     return torch.compile(lambda x, numbers: x * torch.LongTensor(numbers).sum(), backend="eager"), (X, numbers)
@@ -126,6 +133,7 @@ def several_numpy_values():
         named_tuples,
         user_dict,
         annotated_inner_function,
+        local_subclass_of_tensor,
         several_numpy_values,
     ],
 )

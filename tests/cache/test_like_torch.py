@@ -84,6 +84,14 @@ def test_a_failed_guard_is_reported_to_guard_fail_fn(restart):
     assert len(failures) == 1 and "dtype" in failures[0].reason
 
 
+def test_a_bytecode_hook_is_called_although_there_is_an_entry(restart):
+    restart().compile(sine, backend="eager")(X)
+    seen = []
+    with torch._dynamo.convert_frame.register_bytecode_hook(lambda old, new: seen.append(new)):
+        restart().compile(sine, backend="eager")(X)
+    assert seen
+
+
 def test_a_hit_counts_towards_making_a_size_dynamic(cache):
     for length in (3, 4, 5, 6, 7):
         fast = cache.compile(sine, backend="eager")

@@ -93,6 +93,8 @@ class Captured:
 
     def _graph(self, gm: torch.fx.GraphModule) -> PlainGraph | Split:
         self._note(gm)
+        for node in gm.graph.nodes:
+            node.type = None  # Running needs no annotation, and a local subclass of Tensor has no name to save.
         parts = {name: (self._form_of(part.submod), part.unwrap_singleton_tuple) for name, part in _buckets(gm)}
         if not parts:
             return PlainGraph(gm)

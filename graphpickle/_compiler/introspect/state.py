@@ -16,7 +16,7 @@ import torch._inductor.config
 import torch.compiler.config
 import torch.fx.experimental._config
 import torch.fx.traceback
-from torch._dynamo import compiled_autograd
+from torch._dynamo import compiled_autograd, convert_frame
 from torch.nn.modules import module as nn_module
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._config_module import ConfigModule
@@ -193,6 +193,8 @@ def unusual_mode() -> str | None:
     is_in_backward = compiled_autograd.compiled_autograd_enabled or compiled_autograd.in_compiled_autograd_region
     if is_in_backward or torch._dynamo.config.compiled_autograd:
         return "compiled autograd is on"
+    if convert_frame._bytecode_hooks:
+        return "a bytecode hook is registered with Dynamo"
     if torch.compiler.config.force_disable_caches:
         return "torch.compiler.config.force_disable_caches is set"
     return None

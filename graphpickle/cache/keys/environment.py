@@ -62,7 +62,9 @@ def _setting_text(value: object, observer: Observer) -> str:
     if values.is_scalar(value):
         return observer.describe(value)
     if type(value) in (set, frozenset):  # torch only searches these, so their order does not count.
-        return observer.describe(tuple(sorted(map(observer.describe, value))))  # type: ignore[call-overload]
+        with observer.describe.collecting():  # What the members reach is collected below, in a fixed order.
+            members = sorted(value, key=observer.describe)  # type: ignore[call-overload]
+        return observer.describe(tuple(members))
     # A pass of Inductor's says by `uuid()` what it depends on, which may lie outside the object.
     passes: Any = value if isinstance(value, list | tuple) else [value]
     identities = [item.uuid() for item in passes if inspect.ismethod(getattr(item, "uuid", None))]
