@@ -118,6 +118,15 @@ def local_subclass_of_tensor():
     return torch.compile(lambda x: x.sin() + 1, backend="eager"), (X.as_subclass(Tagged),)
 
 
+def break_in_a_constructor():
+    class Stack(nn.Sequential):
+        def __init__(self, layers):
+            torch._dynamo.graph_break()
+            super().__init__(*layers)
+
+    return torch.compile(lambda x: Stack([nn.Tanh(), nn.Sigmoid()])(x + 1), backend="eager"), (X,)
+
+
 def several_numpy_values():
     numbers = list(numpy.arange(8))
     return torch.compile(lambda x, numbers: x * torch.LongTensor(numbers).sum(), backend="eager"), (X, numbers)
@@ -134,6 +143,7 @@ def several_numpy_values():
         user_dict,
         annotated_inner_function,
         local_subclass_of_tensor,
+        break_in_a_constructor,
         several_numpy_values,
     ],
 )

@@ -43,8 +43,6 @@ RIGHT_WITHOUT_A_HIT = [
             "running/sizes that vary/break",
         },
     ),
-    # Dynamo guards against aliasing between two names for the one tensor.
-    (support.is_at_least("2.16"), {"registrations/subclass with __torch_function__/compile"}),
 ]
 
 

@@ -11,7 +11,7 @@ import sys
 import typing
 import weakref
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from graphpickle._compiler import Bypass
@@ -63,9 +63,11 @@ class Aliases:
             return f"{self.source_of(type(value))}({value.value!r})"
         if type(value) is MethodType and getattr(value.__self__, value.__name__, None) == value:
             return f"{self.source_of(value.__self__)}.{value.__name__}"  # such as a named tuple's `_make`
+        if type(value) is MethodDescriptorType:
+            return f"{self.source_of(value.__objclass__)}.{value.__name__}"
         if type(value) is tuple:
             return f"({''.join(f'{self.source_of(item)}, ' for item in value)})"
-        if typing.get_origin(value) is not None or type(value) is type(typing.Union):
+        if typing.get_origin(value) is not None or isinstance(value, type(typing.ClassVar)):
             return self._type_hint(value)
         if id(value) not in self._found:
             self._found[id(value)] = _name_of(value) or self._search(value)

@@ -113,7 +113,10 @@ class Bytecode:
             **{k: repr(v) for k, v in self.resume_functions.items()},
         }
         code = SerializedCode.to_code_object(self.code)
-        return code_digest(code.replace(co_name="", co_names=tuple(roles.get(name, name) for name in code.co_names)))
+        names = tuple(roles.get(name, name) for name in code.co_names)
+        # The names of Dynamo's own variables end in a counter.
+        variables = tuple(f"___{n}" if name.startswith("___") else name for n, name in enumerate(code.co_varnames))
+        return code_digest(code.replace(co_name="", co_names=names, co_varnames=variables))
 
 
 def portable_bytecode(code: CodeType, original: CodeType, attempt: Attempt, added: Aliases) -> Bytecode:
@@ -164,6 +167,8 @@ def _portable(constant: Any, original: CodeType, attempt: Attempt, added: Aliase
     if isinstance(constant, CodeType):
         is_resume_function = constant in attempt.resume_functions  # Torch 2.11 loads one with cells as a constant.
         return _resume_function(constant, original, attempt) if is_resume_function else constant
+    if type(constant) is FunctionType and constant.__qualname__ == "PyCodegen.pop_null.<locals>.<lambda>":
+        return Live("lambda: None")  # Dynamo calls it to take a NULL off the stack.
     if constant is attempt.output.global_scope:
         return Live("G")
     if type(constant) is dict and (name := registered_name(constant)):

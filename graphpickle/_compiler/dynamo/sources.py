@@ -46,6 +46,10 @@ class Sources:
             self._values[source] = self._take(source, self.step(source))
         return self._values[source]
 
+    def is_temporary(self, source: str) -> bool:
+        """Whether its last step makes a new object each time, as the conversion of a NumPy array does."""
+        return self._take(source, self.step(source)) is not self.value(source)
+
     def evaluate(self, expression: str) -> Any:
         """For any other expression, such as a comparison."""
         return eval(expression, self.names, {"L": self._locals})

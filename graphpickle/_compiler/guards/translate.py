@@ -64,7 +64,6 @@ _PROPERTIES = {
 _ALSO_BY_TYPE = _TYPES | {"SEQUENCE_LENGTH", "TUPLE_ITERATOR_LEN", "LIST_REVERSEITERATOR_LEN"}
 _WITHOUT_IDENTITY = (int, float, complex, str, bytes, tuple, frozenset, type(None), torch.Tensor)
 _FOLDED_FROM_FUNCTIONS = ("__name__", "__qualname__")  # Torch 2.11 reads these without a guard.
-_TEMPORARY = ("___from_numpy(", "___as_tensor(")  # Each check makes these anew, perhaps at one address.
 _HOOKS = "|".join(sorted(HOOK_TABLES))
 _HOOK_TABLE = re.compile(rf".*(\.({_HOOKS})|\['({_HOOKS})'\])")
 _HOOK_FLAG = re.compile(r"(.*_hooks_(?:with_kwargs|always_called)(?:'\])?)\[\d+\]")
@@ -129,8 +128,7 @@ class Translator:
             found += self._translate(guard)
         for source in sorted(self._portable(source.name) for source in self._attempt.output.guard_on_key_order):
             found.append(self._keys(source))
-        lasting = [source for source in self._tensors if not source.startswith(_TEMPORARY)]
-        return found + [kinds.Aliasing(tuple(sources)) for sources in (lasting, self._singletons) if sources]
+        return found + [kinds.Aliasing(tuple(sources)) for sources in (self._tensors, self._singletons) if sources]
 
     def shape_guards(self, mutates_inputs: bool) -> list[Dependency]:
         """The conditions on symbolic sizes and floats, the backend's among them, and on how inputs overlap."""

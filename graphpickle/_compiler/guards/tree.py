@@ -145,7 +145,8 @@ class GuardTree:
 
     def match_distinct(self, sources: Iterable[str]) -> None:
         varying = [source for source in sources if self.is_argument(source) or self._is_buffer(source)]
-        by_id = {id(self.value(source)): source for source in varying if type(self.value(source)) is not FunctionType}
+        lasting = [source for source in varying if not self._sources.is_temporary(source)]  # Those reuse addresses.
+        by_id = {id(self.value(source)): source for source in lasting if type(self.value(source)) is not FunctionType}
         if len(by_id) > 1:
             distinct = list(by_id.values())
             install_no_tensor_aliasing_guard(list(map(self.manager, distinct)), distinct, ["distinct objects"], None)
