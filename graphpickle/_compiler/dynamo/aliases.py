@@ -75,7 +75,8 @@ class Aliases:
 
     def _type_hint(self, hint: Any) -> str:
         """Made anew from its parts, as pickle would."""
-        recipe: Any = copyreg.dispatch_table.get(type(hint), type(hint).__reduce__)(hint)
+        reducer = copyreg.dispatch_table.get(type(hint))
+        recipe: Any = reducer(hint) if reducer else hint.__reduce__()
         if isinstance(recipe, str):
             return f"module('typing').{recipe}"
         return f"{self.source_of(recipe[0])}(*{self.source_of(recipe[1])})"

@@ -4,6 +4,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable
@@ -119,8 +120,13 @@ class Bytecode:
         return code_digest(code.replace(co_name="", co_names=names, co_varnames=variables))
 
 
-def portable_bytecode(code: CodeType, original: CodeType, attempt: Attempt, added: Aliases) -> Bytecode:
-    """The stored form of `code`, which Dynamo has made to replace `original`."""
+def portable_bytecode(
+    code: CodeType, original: CodeType, attempt: Attempt, added: Aliases, has_graph: bool
+) -> Bytecode:
+    """The stored form of `code`, which Dynamo has made to replace `original`.
+
+    `has_graph` says whether Dynamo called the backend.
+    """
     if attempt.output.shape_env.specializations:
         raise Bypass("it is compiled again for each specialization of a size")
     constants = tuple(_portable(constant, original, attempt, added) for constant in code.co_consts)
@@ -128,8 +134,12 @@ def portable_bytecode(code: CodeType, original: CodeType, attempt: Attempt, adde
     used.update(name for rest in attempt.resume_functions for name in rest.co_names)
     graph_name, aliases, resume_functions = None, {}, {}
     for name in sorted(used & added.values.keys()):
-        if name.startswith("__compiled_fn"):
+        if name.startswith("__compiled_fn") and has_graph and graph_name is None:
             graph_name = name
+        elif name.startswith("__compiled_fn"):
+            if inspect.unwrap(added.values[name]).__name__ != "noop_graph_call":  # for an empty graph, from torch 2.16
+                raise Bypass("Dynamo calls a graph that it did not give to the backend")
+            aliases[name] = "without_dynamo(lambda *inputs: ())"
         elif name.startswith("__resume_at"):
             resume_functions[name] = _resume_function(added.values[name], original, attempt)
         else:

@@ -228,7 +228,7 @@ class FrameTask(Task[Outcome]):
                 live_tensors.append(source)
                 guards = pinning + guards
             guards += translator.shape_guards(bool(task and task.stored and task.stored.mutates_inputs))
-            stored = portable_bytecode(code, frame.code, attempt, aliases)
+            stored = portable_bytecode(code, frame.code, attempt, aliases, has_graph=task is not None)
         unguarded = list(translator.unguarded(trace.names))
         if code is not None and attempt.order.ids:  # They may have served as keys, but must not outlive the trace.
             log.append(events.TookId())
