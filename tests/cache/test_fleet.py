@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from graphpickle import CacheMissError, GraphCache
-from graphpickle._compiler import machine
+from graphpickle._compiler import machine, support
 from graphpickle.cache.compile import converter
 from graphpickle.cache.compile.frames import FrameTask
 from graphpickle.cli.main import main
@@ -100,13 +100,15 @@ def user_dict():
 
 
 def annotated_inner_function():
+    keeps_annotations = support.is_at_least("2.13")  # Plain torch 2.11 rebuilds them in another form.
+
     def function(x):
         def inner(y: typing.Optional[Output], z: list[int] | None, *rest: typing.Tuple[Net, ...]):  # noqa: UP006, UP045
             return y + 1
 
         y = x * 2
         torch._dynamo.graph_break()
-        return inner(y, None), len(repr(inner.__annotations__))
+        return inner(y, None), keeps_annotations and len(repr(inner.__annotations__))
 
     return torch.compile(function, backend="eager"), (X,)
 

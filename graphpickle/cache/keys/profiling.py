@@ -9,6 +9,7 @@ import contextlib
 import cProfile
 import dis
 import io
+import itertools
 import random
 import socket
 import sys
@@ -36,13 +37,17 @@ _UNHEARD = (FunctionType, type, abc.ABCMeta)  # Calling one of these is no "c_ca
 _OUTSIDE_METHODS = {
     name for cls in (io.TextIOWrapper, io.BufferedRandom, socket.socket, random.Random) for name in dir(cls)
 }.difference(dir(object))
+_BEFORE_A_CALL = ("CACHE", "EXTENDED_ARG", "PUSH_NULL", "KW_NAMES", "LOAD_CONST")
 _monitoring: Any = getattr(sys, "monitoring", None)
 _hooks: dict[int, Listener | None] = {}
 """By thread. None for one whose hook is paused."""
 _monitored: dict[int, CodeType] = {}
 """The code that has started under a hook, and whose returns and calls of C functions are therefore reported too."""
-_native_only: dict[int, tuple[CodeType, Callable[[Any], bool], dict[int, dis.Instruction]]] = {}
-"""See `only_native_calls`. The start of such code is not reported, so this is never emptied."""
+_native_only: dict[int, tuple[CodeType, Callable[[Any], bool], set[int]]] = {}
+"""See `only_native_calls`; with the offsets of calls whose callee can change.
+
+The start of such code is not reported, so this is never emptied.
+"""
 _starts_only: dict[int, CodeType] = {}
 _questions: dict[int, CodeType] = {}
 _lock = threading.RLock()
@@ -64,22 +69,8 @@ def _add(code: CodeType, table: dict[int, object]) -> None:
 def only_native_calls(code: CodeType, is_harmless: Callable[[Any], bool]) -> None:
     """Declare that hooks need only the calls that some code of the toolchain makes to C, other than harmless ones."""
     if USES_MONITORING and id(code) not in _native_only:
-        _native_only[id(code)] = code, is_harmless, _named_callees(code)
+        _native_only[id(code)] = code, is_harmless, set()
         _monitor(code, True)
-
-
-def _named_callees(code: CodeType) -> dict[int, dis.Instruction]:
-    """By the offset of each call of a global or an attribute, the instruction that loads it."""
-    found, latest = {}, dict[object, dis.Instruction]()
-    for instruction in dis.get_instructions(code):
-        place: Any = getattr(instruction, "positions", None)
-        if place.col_offset is None or instruction.opname in ("PUSH_NULL", "KW_NAMES", "LOAD_CONST"):
-            continue
-        start = place.lineno, place.col_offset  # A call starts where its callee does.
-        callee, latest[start] = latest.get(start), instruction
-        if callee and callee.opname in ("LOAD_GLOBAL", "LOAD_ATTR") and instruction.opname.startswith("CALL"):
-            found[instruction.offset] = callee
-    return found
 
 
 def only_starts(code: CodeType) -> None:
@@ -194,14 +185,32 @@ def _calls(code: CodeType, offset: int, callee: Any, first: object) -> object:
         callee = callee.__get__(first, type(first))
     is_native = issubclass(type(callee), BuiltinFunctionType)
     if declared := _native_only.get(id(code)):
-        _, is_harmless, callees = declared
+        _, is_harmless, varying = declared
         if is_harmless(callee) if is_native else type(callee) in _UNHEARD:
-            return _monitoring.DISABLE if offset in callees and _stays_harmless(callees[offset], callee) else None
+            if offset not in varying and _stays_harmless(code, offset, callee):
+                return _monitoring.DISABLE
+            varying.add(offset)
+            return None
     if is_native and (hook := _hooks.get(threading.get_ident())):
         hook(sys._getframe(1), "c_call", callee)
     return None
 
 
-def _stays_harmless(load: dis.Instruction, callee: Any) -> bool:
+def _stays_harmless(code: CodeType, offset: int, callee: Any) -> bool:
     """A global is the same at each call. A method is that of whatever the code is given, which may be a file next."""
-    return load.opname == "LOAD_GLOBAL" or (load.argval == callee.__name__ and load.argval not in _OUTSIDE_METHODS)
+    opname, argument = _load_of_callee(code, offset)
+    if opname == "LOAD_ATTR":
+        return code.co_names[argument >> 1] == callee.__name__ and callee.__name__ not in _OUTSIDE_METHODS
+    return opname == "LOAD_GLOBAL"
+
+
+def _load_of_callee(code: Any, offset: int) -> tuple[str, int]:
+    """The last instruction that starts where a call does in the source. Disassembling would take ten times as long."""
+    units, places = code.co_code, list(itertools.islice(code.co_positions(), offset // 2 + 1))
+    line, _, column, _ = places[-1]
+    for at in range(offset - 2, -1, -2) if column is not None else ():
+        place = places[at // 2]
+        if place[2] == column and place[0] == line and dis.opname[units[at]] not in _BEFORE_A_CALL:
+            is_extended = at > 0 and units[at - 2] == dis.EXTENDED_ARG
+            return dis.opname[units[at]], units[at + 1] + (units[at - 1] << 8 if is_extended else 0)
+    return "", 0
