@@ -24,6 +24,7 @@ _FILE_CALL = re.compile(
     rb"(__)?(f?open(at)?|freopen|opendir|scandir|glob|mmap|p?readv?|fread|fgetc|fgets|recv(from|msg)?|popen|system"
     rb"|[lf]?x?stat(at|x)?|f?access(at)?|readlink(at)?|realpath)(64)?(_2|_chk)?"
     rb"|_Z.*(basic_(i?fstream|filebuf)|filesystem).*"
+    rb"|PyImport_\w+|PyFile_\w+|PyEval_Get(Frame)?Builtins"  # These lead to Python's own `open`, as in Cython's code.
 )
 _GPU_TOOLKIT = re.compile(r"lib(cudart|cublas|cudnn|nccl|nvrtc|amdhip)")  # These read the driver's files.
 _REGISTERS_OPERATORS = re.compile(rb"5torch7Library|torch_library_(impl|def)|3c1017RegisterOperators")
@@ -150,8 +151,7 @@ def _read(file: str) -> Library:
 @functools.cache
 def _has_file_calls(file: str) -> bool:
     with _mapped(file) as content:
-        # Cython's code reaches Python's own `open` without any symbol.
-        if content[:6] != _ELF_64_LITTLE_ENDIAN or content.find(b"cython_runtime") >= 0:
+        if content[:6] != _ELF_64_LITTLE_ENDIAN:
             return True
         return any(map(_FILE_CALL.fullmatch, _imported_symbols(content)))
 
